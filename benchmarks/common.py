@@ -1,0 +1,49 @@
+"""What the benchmarks share."""
+
+import json
+import platform
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def timed(work):
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def peak_gb():
+    """This process's peak resident memory. `ru_maxrss` can be inherited from the parent; Linux's VmHWM cannot."""
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+
+
+def in_fresh_process(module, *arguments):
+    """The JSON that the module prints last. Each side gets a process, so that its peak memory is its own."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout.splitlines()[-1])
+
+
+def machine():
+    import torch
+
+    return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def matmul_limit(dtype, seconds=3.0):
+    """Sustained operations a second on large square products."""
+    import torch
+
+    square = torch.randn(1536, 1536).to(dtype)
+    product = square @ square
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        torch.mm(square, square, out=product)
+        count += 1
+    return count * 2 * len(square) ** 3 / elapsed

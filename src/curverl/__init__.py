@@ -1,0 +1,44 @@
+"""Reinforcement learning with verifiable rewards, built around CurveRL.
+
+The names in `__all__`, and the two modules of `curverl.integrations`, are the public interface.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from curverl.evaluation.config import EvalConfig
+    from curverl.evaluation.evaluate import evaluate
+    from curverl.grading.graders import grade
+    from curverl.stats.passk import pass_at_k
+    from curverl.training.config import TrainConfig
+    from curverl.training.train import train
+    from curverl.weighting import theory
+    from curverl.weighting.estimator import Estimator
+    from curverl.weighting.rules import Rule
+
+__all__ = ["Estimator", "EvalConfig", "Rule", "TrainConfig", "evaluate", "grade", "pass_at_k", "theory", "train"]
+
+# Loaded on first use, so that grading workers start quickly and scoring never imports torch.
+_HOMES = {
+    "Estimator": "weighting.estimator",
+    "EvalConfig": "evaluation.config",
+    "Rule": "weighting.rules",
+    "TrainConfig": "training.config",
+    "evaluate": "evaluation.evaluate",
+    "grade": "grading.graders",
+    "pass_at_k": "stats.passk",
+    "train": "training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "theory":
+        return import_module("curverl.weighting.theory")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'curverl' has no attribute {name!r}")
+    return getattr(import_module(f"curverl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

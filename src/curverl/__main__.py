@@ -1,0 +1,3 @@
+from curverl.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""All model computation: loading, sampling and the gradient."""

@@ -1,0 +1,91 @@
+"""From logits to the next token."""
+
+from collections.abc import Sequence
+from math import isqrt
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from curverl.engine.rollouts import Decoding, Request, Rollout
+
+_NUCLEUS_GUESS = 128
+
+
+class Chooser:
+    """Draws tokens by two exponential races: among blocks of the vocabulary, then inside the winner.
+
+    That takes about 2 sqrt(V) random numbers a token, so each rollout can afford a stream of its own. Unlike
+    an inverse CDF, a race almost never changes its winner when batching changes the logits' rounding.
+    """
+
+    def __init__(self, decoding: Decoding, vocabulary: int) -> None:
+        self.decoding = decoding
+        self.vocabulary = vocabulary
+        self.block = 1 << isqrt(vocabulary).bit_length()
+        self.blocks = -(-vocabulary // self.block)
+
+    @staticmethod
+    def stream(request: Request, index: int) -> np.random.Generator:
+        return np.random.default_rng([*request.key, index])
+
+    def noise(self, streams: Sequence[np.random.Generator], tokens: int) -> Tensor:
+        """Shape (tokens, rows, blocks + block)."""
+        shape = (tokens, self.blocks + self.block)
+        draws = np.stack([stream.standard_exponential(shape) for stream in streams], axis=1)
+        return torch.from_numpy(draws).float().clamp_min_(1e-30)
+
+    def choose(self, logits_RV: Tensor, noise: Tensor, seen_RV: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The tokens, and (log-probability, entropy) at the temperature, before any filter or penalty."""
+        temperature = self.decoding.temperature or 1.0
+        logp_RV = (logits_RV if temperature == 1 else logits_RV / temperature).log_softmax(-1)
+        probs_RV = logp_RV.exp()
+        entropy_R = -torch.linalg.vecdot(probs_RV, logp_RV)
+        if seen_RV is not None:
+            penalty = self.decoding.repetition_penalty
+            penalised = torch.where(logits_RV < 0, logits_RV * penalty, logits_RV / penalty)
+            probs_RV = (torch.where(seen_RV, penalised, logits_RV) / temperature).softmax(-1)
+        if self.decoding.temperature == 0:
+            token_R1 = probs_RV.argmax(-1, keepdim=True)
+        else:
+            token_R1 = self._race(self.truncate(probs_RV), noise)
+        if seen_RV is not None:
+            seen_RV.scatter_(1, token_R1, True)
+        return token_R1[:, 0], torch.stack([logp_RV.gather(1, token_R1)[:, 0], entropy_R], dim=1)
+
+    def truncate(self, probs_RV: Tensor) -> Tensor:
+        """Zero what top-k and then top-p rule out. Ties at the edge stay in."""
+        top_k, top_p = min(self.decoding.top_k, self.vocabulary), self.decoding.top_p
+        if top_k:
+            top = probs_RV.topk(top_k).values
+            floor = _nucleus_floor(top, top_p * top.sum(-1, keepdim=True)) if top_p < 1 else top[:, -1:]
+        elif top_p == 1:
+            return probs_RV
+        elif probs_RV.is_cuda:
+            floor = _nucleus_floor(probs_RV.sort(descending=True).values, top_p)
+        else:
+            # A CPU sorts slowly, and few rows have a nucleus wider than the guess.
+            top = probs_RV.topk(min(_NUCLEUS_GUESS, self.vocabulary)).values
+            floor, wide = _nucleus_floor(top, top_p), top.sum(-1) < top_p
+            floor[wide] = _nucleus_floor(probs_RV[wide].sort(descending=True).values, top_p)
+        return probs_RV.masked_fill_(probs_RV < floor, 0)
+
+    def _race(self, probs_RV: Tensor, noise: Tensor) -> Tensor:
+        if spare := self.blocks * self.block - self.vocabulary:
+            probs_RV = F.pad(probs_RV, (0, spare))
+        grid = probs_RV.view(-1, self.blocks, self.block)
+        block_R1 = (grid.sum(-1) / noise[:, : self.blocks]).argmax(-1, keepdim=True)
+        inside = grid.gather(1, block_R1[:, :, None].expand(-1, 1, self.block))[:, 0]
+        return block_R1 * self.block + (inside / noise[:, self.blocks :]).argmax(-1, keepdim=True)
+
+
+def _nucleus_floor(descending: Tensor, mass: Tensor | float) -> Tensor:
+    last = (descending.cumsum(-1) < mass).sum(-1, keepdim=True)
+    return descending.gather(1, last.clamp_max(descending.shape[1] - 1))
+
+
+def append(rollout: Rollout, token: int, logprob: float, entropy: float) -> None:
+    rollout.tokens.append(token)
+    rollout.logprobs.append(logprob)
+    rollout.entropy_sum += entropy

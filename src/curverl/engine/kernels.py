@@ -1,0 +1,132 @@
+"""Faster or leaner forward passes, swapped into a stock model for the length of a block."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from curverl.engine.network import Network
+
+
+@contextmanager
+def _forwards(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    for module, forward in replacements.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module in replacements:
+            del module.forward
+
+
+def _linears(network: Network) -> list[nn.Linear]:
+    return [module for module in network.model.modules() if type(module) is nn.Linear]
+
+
+def _has_onednn(network: Network) -> bool:
+    if network.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    return network.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
+
+
+def product_for(network: Network) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """`F.linear`, by the quickest library. It records no gradient."""
+    return _onednn_linear if _has_onednn(network) else F.linear
+
+
+def frozen_linears(network: Network, rows: int) -> AbstractContextManager[None]:
+    """Cast and pack each weight once. With few rows, a plain product spends half its time repacking."""
+    product = product_for(network)
+
+    def freeze(module: nn.Linear) -> Callable[[Tensor], Tensor]:
+        weight = module.weight.detach().to(network.dtype)
+        bias = None if module.bias is None else module.bias.detach().to(network.dtype)
+        if _has_onednn(network):
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        return lambda x: product(x.to(network.dtype), weight, bias)
+
+    return _forwards({module: freeze(module) for module in _linears(network)})
+
+
+def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    """weight.grad += left @ right, with no temporary where the types allow."""
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    if left.dtype == weight.dtype:
+        weight.grad.addmm_(left, right)
+    else:
+        weight.grad.add_(left @ right)
+
+
+class _AccumulatingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight = weight
+        return F.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (x,), grad = ctx.saved_tensors, grads[0].flatten(0, -2)
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        if needs_weight:
+            add_product(ctx.weight, grad.T, x.flatten(0, -2))
+        return (grad @ ctx.weight).view(x.shape) if needs_input else None, None, grad.sum(0) if needs_bias else None
+
+
+def accumulating_linears(network: Network) -> AbstractContextManager[None]:
+    """Add each weight's gradient in place, which makes small packs as cheap as large ones."""
+    modules = _linears(network) if network.dtype == torch.float32 else []
+
+    def forward(module: nn.Linear, x: Tensor) -> Any:
+        return _AccumulatingLinear.apply(x, module.weight, module.bias)
+
+    return _forwards({module: partial(forward, module) for module in modules})
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Keeps its input alone, where the stock module keeps three tensors of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        (x, weight, scale), grad = ctx.saved_tensors, grads[0].contiguous()
+        # LayerNorm's fused kernel, given a mean of 0, differs only by its term for that mean.
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, ctx.needs_input_grad[1], False]
+        )
+        return grad_x.add_((grad @ weight)[..., None] * scale / x.shape[-1]), grad_weight, None
+
+
+def lean_norms(network: Network) -> AbstractContextManager[None]:
+    """For RMSNorm as Llama and Qwen write it."""
+
+    def forward(module: Any, x: Tensor) -> Any:
+        if not x.dtype == module.weight.dtype == torch.float32:
+            return type(module).forward(module, x)
+        return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
+
+    norms = [m for m in network.model.modules() if type(m).__name__.endswith("RMSNorm") and hasattr(m, "variance_epsilon")]
+    return _forwards({norm: partial(forward, norm) for norm in norms})
+
+
+def recomputed_layers(network: Network, enabled: bool) -> AbstractContextManager[None]:
+    """Activation checkpointing. The stock switch needs training mode, which would turn dropout on."""
+    layers = [m for m in network.model.modules() if enabled and isinstance(m, GradientCheckpointingLayer)]
+    return _forwards({layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers})

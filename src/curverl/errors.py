@@ -1,0 +1,27 @@
+"""The one error that the command line prints without a traceback, and helpers for its messages."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Bad input. The message names the file, row or flag, and the fix."""
+
+
+def excerpt(value: object, limit: int = 60) -> str:
+    """Users' text inside a message: short, quoted, and with control characters escaped."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    if near := get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {near[0]!r}?"
+    return f"choose from {', '.join(choices)}" if choices else "there are none to choose from"
+
+
+def describe(error: BaseException) -> str:
+    """A foreign exception in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""From a completion and a gold to a reward."""

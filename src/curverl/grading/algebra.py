@@ -1,0 +1,129 @@
+"""Expressions, through Math-Verify. This can run for ever, so only a worker imports it."""
+
+import logging
+import re
+import zlib
+from contextlib import suppress
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
+from math_verify import verify
+from sympy.core.evalf import PrecisionExhausted
+from sympy.parsing import sympy_parser
+
+from curverl.grading.answers import Answer, Number
+from curverl.grading.equivalence import candidate_key, is_right
+from curverl.grading.notation import squeeze
+from curverl.grading.numerals import Numeral
+from curverl.grading.worker import Handler, limit_memory
+
+_COSTLY = (MemoryError, RecursionError, OverflowError)
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> Any:
+    """With every decimal made exact, since Math-Verify rounds floats to six places."""
+    exact = re.sub(r"(\d+)\.(\d+)", lambda m: rf"(\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}})", text)
+    exact = re.sub(r"(\d) ?\^\\circ", r"\1 \\cdot \\frac{\\pi}{180}", exact) if "\\" in exact.replace("\\circ", "") else exact
+    parsed = latex2sympy(exact.replace("\\newline", "\\\\"), conversion_config=ConversionConfig(lowercase_symbols=False))
+    return parsed.xreplace({sympy.Symbol("i"): sympy.I})
+
+
+def _expression(answer: Answer) -> Any:
+    return sympy.Rational(answer.numeral.value) if isinstance(answer, Number) else _parse(answer.text)
+
+
+def _is_scalar(expression: Any) -> bool:
+    return isinstance(expression, sympy.Expr) and not expression.is_Matrix
+
+
+def _at_a_point(expression: Any, point: int = 0) -> Any:
+    """Each symbol gets an arbitrary value that depends on its name alone."""
+    values = {s: sympy.Rational(zlib.crc32(f"{s} {point}".encode()) % 9973 + 5000, 7919) for s in expression.free_symbols}
+    return expression.xreplace(values)
+
+
+def _differs(difference: Any) -> bool | None:
+    """Whether a constant is not 0, however small it is; None if it has no numerical value."""
+    try:
+        value = difference.evalf(15, strict=True, maxn=1000)
+    except PrecisionExhausted:
+        return False
+    parts = value.as_real_imag()
+    if not all(part.is_Number and part.is_finite for part in parts):
+        return None
+    return any(part != 0 and part.is_comparable for part in parts)
+
+
+class MathVerify:
+    def equal(self, gold: Answer, answer: Answer) -> bool:
+        try:
+            return self._equal(gold, answer)
+        except _COSTLY:
+            raise
+        except Exception:  # What cannot be read equals nothing.
+            return False
+
+    def _equal(self, gold: Answer, answer: Answer) -> bool:
+        left, right = _expression(gold), _expression(answer)
+        if _is_scalar(left) and _is_scalar(right):
+            left, right = left.doit(), right.doit()
+            for decimal, other in (gold, right), (answer, left):
+                if isinstance(decimal, Number) and decimal.numeral.digits and (value := other.evalf(60)).is_Float:
+                    return decimal.numeral.matches(Numeral(Fraction(str(value))))
+            # Math-Verify takes a tiny difference for none, and misses identities between constants.
+            differs = _differs(_at_a_point(left - right))
+            if differs or (differs is False and not (left - right).free_symbols):
+                return not differs
+        return bool(verify(left, right, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True))
+
+    def key(self, answer: Answer) -> str:
+        try:
+            expression = _parse(answer.text)
+            if isinstance(expression, sympy.Eq):
+                # An equation keeps its meaning under scaling, and so does this ratio.
+                difference = (expression.lhs - expression.rhs).doit()
+                return f"equation {_digits(_at_a_point(difference, 1) / _at_a_point(difference, 2))}"
+            if not _is_scalar(expression):
+                return str(getattr(expression, "canonical", expression))
+            value = _at_a_point(expression.doit())
+            with suppress(TypeError):
+                if not value.is_Rational and _differs(value - (near := sympy.Rational(value.evalf(40)).limit_denominator(10**6))) is False:
+                    value = near
+            return str(value) if value.is_Rational else _digits(value)
+        except _COSTLY:
+            raise
+        except Exception:
+            return squeeze(answer.text)
+
+
+def _digits(value: Any) -> str:
+    return str([part.evalf(20) for part in value.evalf(40).as_real_imag()])
+
+
+def _parse_numerals_only() -> None:
+    """SymPy reads a string by `eval`. The LaTeX parser hands it numerals; nothing else may get there."""
+    stock = sympy_parser.parse_expr
+
+    def parse_expr(text: str, *args: Any, **kwargs: Any) -> Any:
+        if not re.fullmatch(r"[-+\d.eE/ ]+", text):
+            raise ValueError("not a numeral")
+        return stock(text, *args, **kwargs)
+
+    sympy_parser.parse_expr = parse_expr
+
+
+def start() -> Handler:
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
+    _parse_numerals_only()
+    algebra = MathVerify()
+    is_right(r"\frac{x+\sqrt{2}}{2}", [r"\frac{x}{2}+2^{-1/2}"], algebra)  # The parser's first use is slow.
+    limit_memory()
+
+    def handle(answer: str, golds: tuple[str, ...] | None = None) -> bool | str:
+        return candidate_key(answer, algebra) if golds is None else is_right(answer, golds, algebra)
+
+    return handle

@@ -1,0 +1,110 @@
+"""Worker processes that are killed when overdue.
+
+They are fresh interpreters. `multiprocessing`, and the pools built on it, would either fork a process full of
+threads or import the user's script again.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any, NamedTuple
+
+from curverl.errors import UserError
+
+_START_SECONDS = 300
+
+
+class Outcome(NamedTuple):
+    status: str  # "ok"; "costly" (out of time or memory); or "failed"
+    value: Any  # the result, or what went wrong
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.connection, far_end = Pipe()
+        path = os.pathsep.join(entry for entry in sys.path if entry)
+        with far_end:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "curverl.grading.worker", str(far_end.fileno())],
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # What a grader prints is not a result.
+                env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the parent, and a kill reaches the grader's children.
+            )
+        self.kill = weakref.finalize(self, _kill, self.process, os.getpid())
+
+    def ask(self, message: object, seconds: float) -> Outcome:
+        self.connection.send(message)
+        if not self.connection.poll(seconds):
+            return Outcome("costly", f"it took more than {seconds:g} s")
+        return Outcome(*self.connection.recv())
+
+
+def _kill(process: "subprocess.Popen[bytes]", owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Pool:
+    """Calls `factory(*arguments)(*call)` in a worker. Safe from any thread; workers start when first needed."""
+
+    def __init__(self, factory: str, arguments: tuple[Any, ...], deadline: float, size: int) -> None:
+        self._setup, self._deadline = (factory, arguments, deadline), deadline
+        self._places = threading.Semaphore(size)
+        self._idle: list[_Worker] = []
+        self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def warm(self) -> None:
+        """Start one worker, so that a handler that cannot load is reported now."""
+        self._idle.append(self._start())
+
+    def call(self, *call: Any) -> Outcome:
+        """The deadline runs from when a started worker receives the call."""
+        with self._places:
+            for fresh in False, True:  # A worker can die for reasons of its own, so try one more.
+                with self._lock:
+                    worker = self._idle.pop() if self._idle and not fresh else None
+                worker = worker or self._start()
+                outcome = None
+                try:
+                    outcome = worker.ask(call, self._deadline)
+                    return outcome
+                except (EOFError, ConnectionError):
+                    continue
+                finally:
+                    if outcome is None or outcome.status == "costly":
+                        worker.kill()
+                    else:
+                        self._idle.append(worker)
+        return Outcome("failed", "its process died")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for worker in list(self._all):
+                worker.kill()
+
+    def _start(self) -> _Worker:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the grader is closed")
+            worker = _Worker()
+            self._all.add(worker)
+        try:
+            status, problem = worker.ask(self._setup, _START_SECONDS)
+        except (EOFError, ConnectionError):
+            status, problem = "failed", "its process died"
+        if status != "ok":
+            worker.kill()
+            raise UserError(f"the grader did not start: {problem}")
+        return worker

@@ -1,0 +1,95 @@
+"""Reading and appending JSON lines, within stated limits."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from curverl.errors import UserError
+
+log = logging.getLogger(__name__)
+
+MAX_ROW_CHARACTERS = 16_000_000
+MAX_NESTING = 100
+
+Row = dict[str, Any]
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text; save it with the UTF-8 encoding") from error
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise UserError(f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row")
+        yield line
+
+
+def parse(text: str, where: object) -> Any:
+    """Raises `JSONDecodeError` for bad syntax, and `UserError` for input past a limit."""
+    too_deep = f"nested past the limit of {MAX_NESTING} levels"
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise UserError(f"{where}: {too_deep}") from None
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        raise UserError(f"{where}: a number has too many digits; put it in quotes") from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        nested = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
+        if not (level := [child for children in nested for child in children if isinstance(child, dict | list)]):
+            return value
+    raise UserError(f"{where}: {too_deep}")
+
+
+def read_json(path: Path) -> Any:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        return parse(text, path)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); repair it") from None
+
+
+def read(path: Path, *, growing: bool = False) -> Iterator[tuple[int, Row]]:
+    """Each line's number and object. A `growing` file may end in a half-written line, which is dropped."""
+    with open_text(path) as file:
+        for number, line in enumerate(lines(file, path), 1):
+            if not line.strip():
+                continue
+            where = f"{path}, line {number}"
+            try:
+                row = parse(line.lstrip("\ufeff"), where)  # Joined files have a byte-order mark each.
+            except json.JSONDecodeError as error:
+                if growing and not line.endswith("\n"):
+                    log.warning("%s: dropped this half-written last line", where)
+                    return
+                raise UserError(
+                    f"{where}: not valid JSON ({error.msg}, column {error.colno}). "
+                    "Each line must be one JSON object; repair or delete this one"
+                ) from None
+            if not isinstance(row, dict):
+                raise UserError(f"{where}: expected one JSON object a line, found a {type(row).__name__}")
+            yield number, row
+
+
+def append(path: Path, rows: list[Row], *, durable: bool = False) -> None:
+    """One write in append mode, so that processes sharing the file do not mix their lines."""
+    with path.open("ab") as file:
+        file.write("".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())

@@ -1,0 +1,102 @@
+"""Typed settings: one definition serves a flag, a recipe key and a Python argument."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from curverl.errors import UserError, excerpt, suggest
+from curverl.jsonl import open_text
+
+
+def _split(value: object) -> object:
+    """Accept one value, `a,b` or a list. A file whose name has a comma stays whole."""
+    items = value if isinstance(value, list | tuple) else [value]
+    texts = [str(item) for item in items]
+    return [part.strip() for text in texts for part in ([text] if Path(text).exists() else text.split(","))]
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
+Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_split)]
+Texts = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
+Source = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-").replace(".", "-")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def load(cls, source: "Settings | Mapping[str, Any] | str | Path | None" = None, /, **overrides: Any) -> Self:
+        """From a recipe file, a mapping or other settings, with `overrides` on top."""
+        origin = ""
+        if isinstance(source, str | Path):
+            origin, values = f"{source}: ", read_recipe(Path(source))
+        else:
+            values = source.model_dump(exclude_unset=True) if isinstance(source, Settings) else dict(source or {})
+        for key, value in overrides.items():
+            nested = isinstance(value, dict) and isinstance(values.get(key), dict)
+            values[key] = values[key] | value if nested else value
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise UserError("\n".join(cls._explain(p, origin, overrides) for p in problems[:5])) from None
+
+    @classmethod
+    def sections(cls) -> dict[str, type["Settings"]]:
+        kinds = {name: field.annotation for name, field in cls.model_fields.items()}
+        return {name: k for name, k in kinds.items() if isinstance(k, type) and issubclass(k, Settings)}
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any], origin: str, overrides: Mapping[str, Any]) -> str:
+        path = [part for part in problem["loc"] if isinstance(part, str)]
+        key, message = ".".join(path), problem["msg"].removeprefix("Value error, ")
+        if not path:
+            return str(message)
+        if problem["type"] == "missing":
+            return f"{flag(key)} is required, as a flag or as `{key}` in the recipe"
+        origin = "" if path[0] in overrides else origin
+        if problem["type"] == "extra_forbidden":
+            nested = [f"{name}.{inner}" for name, kind in cls.sections().items() for inner in kind.model_fields]
+            return f"{origin}unknown key {excerpt(key)}; {suggest(key, [*cls.model_fields, *nested])}"
+        return f"{origin + key if origin else flag(key)}: {message}, not {excerpt(problem['input'])}"
+
+    def flat(self) -> dict[str, Any]:
+        """Plain values by dotted key."""
+        values = self.model_dump(mode="json")
+        for name in self.sections():
+            values |= {f"{name}.{key}": value for key, value in values.pop(name).items()}
+        return values
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read()
+    try:
+        values = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = "; text with a backslash goes in 'single quotes'" if "\\" in str(error) else ""
+        raise UserError(f"{path} is not valid TOML: {error}{hint}") from None
+    return _underscored(values, path)
+
+
+def _underscored(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Keys may be spelt as their flags are."""
+    values = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) in values:
+            raise UserError(f"{path}: {name} is set twice; remove one")
+        if isinstance(value, str) and "\boxed" in value:  # "\b" is a backspace in TOML, as here.
+            raise UserError(f"{path}: in {key}, \\b was read as a backspace; put the text in 'single quotes'")
+        values[name] = _underscored(value, path) if isinstance(value, dict) else value
+    return values

@@ -1,0 +1,1 @@
+"""From rewards to advantages. NumPy and SciPy only."""

@@ -1,0 +1,113 @@
+"""The Estimator: rewards in, advantages out, and the memory between steps."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from curverl.errors import UserError, describe
+from curverl.weighting.calculus import Function
+from curverl.weighting.groups import Batch, Bools, Floats, Groups, Ints, gather, is_tensor
+from curverl.weighting.references import REFERENCES
+from curverl.weighting.rules import Rule, make_rule
+
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Preview:
+    """`advantages` has the rewards' shape and type. The rest has one entry a group, in the order of `groups`."""
+
+    groups: list[Hashable]
+    rates: Floats
+    sizes: Ints
+    useful: Bools
+    weights: Floats  # 0 for a group with no gradient
+    advantages: Any
+
+
+class Estimator:
+    """Turns each step's rewards into advantages A = w (r - p).
+
+    `rule` is a name, a `FILE.py:NAME`, a `Rule` or a function w(p), and `options` are the rule's own.
+    `window` is the number of earlier steps that a reference remembers. `binarize` counts any reward above 0 as
+    a pass, where otherwise rewards outside [0, 1] are refused.
+    """
+
+    def __init__(
+        self, rule: str | Rule | Function = "curverl", window: int = 10, *, binarize: bool = False, **options: Any
+    ) -> None:
+        if not isinstance(window, Integral) or isinstance(window, bool) or window < 0:
+            raise UserError(f"window must be a whole number of steps from 0, not {window!r}")
+        if not isinstance(binarize, bool):
+            raise UserError(f"binarize must be true or false, not {binarize!r}")
+        self._rule = make_rule(rule, options)
+        self._window = int(window) if self._rule._reference else 0
+        self._reference = REFERENCES[self._rule._reference or "histogram"](self._window)
+        self._binarize = binarize
+
+    def step(self, rewards: Any, groups: Any = None, *, mask: Any = None) -> Any:
+        """The advantages, after which this step's rates enter the window.
+
+        `rewards` is flat with one id a row in `groups`, or of shape (prompts, rollouts). A row whose `mask` is
+        False gets 0 and counts in neither its group's rate nor its size.
+        """
+        return self._advance(rewards, groups, mask).advantages
+
+    def preview(self, rewards: Any, groups: Any = None, *, mask: Any = None) -> Preview:
+        """What `step` would do, leaving the window as it is."""
+        return self._preview(gather(rewards, groups, mask, self._binarize), rewards)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, **self._identity(), "memory": self._reference.memory.state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if version != STATE_VERSION:
+            raise UserError(f"estimator state has version {version!r}; this curverl reads {STATE_VERSION}")
+        for key, ours in self._identity().items():
+            if state.get(key) != ours:
+                raise UserError(f"estimator state was saved with {key} {state.get(key)!r}, not {ours!r}")
+        try:
+            self._reference.memory.restore(state["memory"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"estimator state is damaged ({describe(error)})") from error
+
+    def _identity(self) -> dict[str, Any]:
+        return {"rule": self._rule._name, "reference": self._rule._reference, "window": self._window}
+
+    def _advance(self, rewards: Any, groups: Any = None, mask: Any = None) -> Preview:
+        batch = gather(rewards, groups, mask, self._binarize)
+        preview = self._preview(batch, rewards)
+        self._reference.memory.push(batch.groups.inner_rates)
+        return preview
+
+    def _preview(self, batch: Batch, rewards: Any) -> Preview:
+        groups, weights = batch.groups, self._weights(batch.groups)
+        advantages: Any = weights[batch.group_of_row] * batch.centred
+        if is_tensor(rewards):
+            advantages = (rewards if rewards.is_floating_point() else rewards.float()).new_tensor(advantages)
+        return Preview(batch.ids, groups.rates, groups.sizes, groups.useful, weights, advantages)
+
+    def _check_rollouts(self, rollouts: int) -> None:
+        if rollouts < (needed := self._rule._min_rollouts):
+            raise UserError(f"the rule {self._rule._name} needs at least {needed} rollouts a prompt, not {rollouts}")
+
+    def _weights(self, groups: Groups) -> Floats:
+        weights = np.zeros(len(groups.rates))
+        if not groups.useful.any():
+            return weights
+        self._check_rollouts(groups.rollouts)
+        try:
+            with np.errstate(all="ignore"):
+                weights[groups.useful] = self._rule._weigh(groups, self._reference)
+        except Exception as error:
+            raise UserError(f"the rule's function failed: {describe(error)}") from error
+        if len(bad := np.flatnonzero(~np.isfinite(weights))):
+            raise UserError(
+                f"the rule gave the weight {weights[bad[0]]} at the pass rate {groups.rates[bad[0]]:g}; "
+                "it must be finite between 0 and 1"
+            )
+        return weights
