@@ -1,4 +1,4 @@
-"""The one error that the command line prints without a traceback, and helpers for its messages."""
+"""The errors that the command line prints without a traceback, and helpers for their messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,14 @@ from difflib import get_close_matches
 
 class UserError(ValueError):
     """Bad input. The message names the file, row or flag, and the fix."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A run ended early through no mistake of the user's, and can be resumed."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 def excerpt(value: object, limit: int = 60) -> str:

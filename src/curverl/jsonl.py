@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,7 +90,19 @@ def read(path: Path, *, growing: bool = False) -> Iterator[tuple[int, Row]]:
 def append(path: Path, rows: list[Row], *, durable: bool = False) -> None:
     """One write in append mode, so that processes sharing the file do not mix their lines."""
     with path.open("ab") as file:
-        file.write("".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
+        file.write("".join(json.dumps(row, allow_nan=False, default=str) + "\n" for row in rows).encode())
         if durable:
             file.flush()
             os.fsync(file.fileno())
+
+
+def mend(path: Path) -> None:
+    """Make a growing file end with a whole line, so that more can be appended."""
+    with path.open("r+b") as file:
+        last = b"".join(deque(file, maxlen=1))
+        if not last.endswith(b"\n") and last:
+            try:
+                json.loads(last)
+                file.write(b"\n")
+            except ValueError:
+                file.truncate(file.tell() - len(last))

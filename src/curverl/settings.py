@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from curverl.errors import UserError, excerpt, suggest
 from curverl.jsonl import open_text
@@ -43,6 +43,7 @@ class Settings(BaseModel):
             origin, values = f"{source}: ", read_recipe(Path(source))
         else:
             values = source.model_dump(exclude_unset=True) if isinstance(source, Settings) else dict(source or {})
+        values, overrides = cls._nested(values), cls._nested(overrides)
         for key, value in overrides.items():
             nested = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if nested else value
@@ -51,6 +52,21 @@ class Settings(BaseModel):
         except ValidationError as error:
             problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
             raise UserError("\n".join(cls._explain(p, origin, overrides) for p in problems[:5])) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_flag_names(cls, values: Any) -> Any:
+        return cls._nested(values) if isinstance(values, dict) else values
+
+    @classmethod
+    def _nested(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """`eval_data`, as its flag is spelt, is `data` under `[eval]`."""
+        values = dict(values)
+        for name in cls.sections():
+            keys = [key for key in values if key.startswith(f"{name}_")]
+            if keys and isinstance(section := values.get(name, {}), dict):
+                values[name] = section | {key.removeprefix(f"{name}_"): values.pop(key) for key in keys}
+        return values
 
     @classmethod
     def sections(cls) -> dict[str, type["Settings"]]:

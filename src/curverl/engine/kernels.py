@@ -49,14 +49,20 @@ def frozen_linears(network: Network, rows: int) -> AbstractContextManager[None]:
     """Cast and pack each weight once. With few rows, a plain product spends half its time repacking."""
     product = product_for(network)
 
-    def freeze(module: nn.Linear) -> Callable[[Tensor], Tensor]:
-        weight = module.weight.detach().to(network.dtype)
+    def freeze(module: Any) -> Callable[[Tensor], Tensor]:
+        weight = module.weight.detach()
+        if module in adapted:
+            weight = weight + module.get_delta_weight("default").detach()
+        weight = weight.to(network.dtype)
         bias = None if module.bias is None else module.bias.detach().to(network.dtype)
         if _has_onednn(network):
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         return lambda x: product(x.to(network.dtype), weight, bias)
 
-    return _forwards({module: freeze(module) for module in _linears(network)})
+    # A LoRA layer becomes one product, with its adapter folded in.
+    adapted = {m for m in network.model.modules() if type(getattr(m, "base_layer", None)) is nn.Linear}
+    inner = {module for layer in adapted for module in layer.modules()}
+    return _forwards({module: freeze(module) for module in (set(_linears(network)) - inner) | adapted})
 
 
 def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:

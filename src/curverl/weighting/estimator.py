@@ -9,7 +9,7 @@ import numpy as np
 
 from curverl.errors import UserError, describe
 from curverl.weighting.calculus import Function
-from curverl.weighting.groups import Batch, Bools, Floats, Groups, Ints, gather, is_tensor
+from curverl.weighting.groups import Batch, Bools, Floats, Groups, Ints, evenly_by_mass, gather, is_tensor
 from curverl.weighting.references import REFERENCES
 from curverl.weighting.rules import Rule, make_rule
 
@@ -78,10 +78,14 @@ class Estimator:
     def _identity(self) -> dict[str, Any]:
         return {"rule": self._rule._name, "reference": self._rule._reference, "window": self._window}
 
-    def _advance(self, rewards: Any, groups: Any = None, mask: Any = None) -> Preview:
+    def _advance(self, rewards: Any, groups: Any = None, mask: Any = None, shares: Floats | None = None) -> Preview:
+        """`shares` says how much each group counts in the window, if not equally."""
         batch = gather(rewards, groups, mask, self._binarize)
-        preview = self._preview(batch, rewards)
-        self._reference.memory.push(batch.groups.inner_rates)
+        preview, rates = self._preview(batch, rewards), batch.groups.inner_rates
+        if shares is not None and len(rates):
+            order, inner = rates.argsort(kind="stable"), (preview.rates > 0) & (preview.rates < 1)
+            rates = rates[order][evenly_by_mass(shares[inner][order], len(rates))]
+        self._reference.memory.push(rates)
         return preview
 
     def _preview(self, batch: Batch, rewards: Any) -> Preview:

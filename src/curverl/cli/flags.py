@@ -1,0 +1,63 @@
+"""Flags made from settings, so that a flag and its recipe key have one definition."""
+
+import argparse
+import json
+from collections.abc import Collection
+from typing import Any, NoReturn, get_origin
+
+from pydantic.fields import FieldInfo
+
+from curverl.errors import UserError, suggest
+from curverl.settings import Settings, flag
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see `{self.prog} --help`")
+
+    def parse(self, arguments: list[str]) -> dict[str, Any]:
+        values, unknown = self.parse_known_args(arguments)
+        if unknown:
+            name, flags = unknown[0].partition("=")[0], self._option_string_actions
+            hint = suggest(name, flags) if name.startswith("--") else ""
+            self.error(f"unexpected {name}" + (f"; {hint}" if hint.startswith("did") else ""))
+        return vars(values)
+
+    def add_settings(self, settings: type[Settings], prefix: str = "", leave_out: Collection[str] = ()) -> None:
+        for name, field in settings.model_fields.items():
+            if name in settings.sections():
+                self.add_settings(settings.sections()[name], f"{name}_")
+            elif name not in leave_out:
+                self._add_field(prefix + name, field)
+
+    def _add_field(self, name: str, field: FieldInfo) -> None:
+        usual = field.default
+        shown = f" Default: {usual}." if isinstance(usual, str | int | float) and usual not in ("", False) else ""
+        text = ((field.description or "") + shown).replace("%", "%%")
+        options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
+        if field.annotation is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is dict:
+            options = {"action": _Pairs, "metavar": "KEY=VALUE"}
+        elif get_origin(field.annotation) is tuple:
+            options["action"] = "append"
+        self.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, help=text, **options)
+
+
+class _Pairs(argparse.Action):
+    """`a=1,b=x`, repeatable. A value is JSON if it can be, and otherwise text."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None) -> None:
+        pairs = dict(getattr(namespace, self.dest, {}))
+        for pair in values.split(","):
+            key, equals, text = (part.strip() for part in pair.partition("="))
+            if not equals:
+                parser.error(f"{option_string} takes KEY=VALUE, not {pair!r}")
+            try:
+                pairs[key] = json.loads(text.lower() if text in ("True", "False") else "0" + text if text.startswith(".") else text)
+            except ValueError:
+                pairs[key] = text
+        setattr(namespace, self.dest, pairs)

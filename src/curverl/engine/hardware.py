@@ -1,0 +1,88 @@
+"""Choosing the device, the precision and the token budgets."""
+
+import ctypes
+import os
+import platform
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from curverl.engine.network import Network
+from curverl.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_WORTH_SWITCHING = 1.5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"--device {name} needs GPU {index}, but PyTorch sees {torch.cuda.device_count()}; use --device cpu or fewer processes")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return "fp32"
+    return "bf16" if _product_seconds(torch.float32) > _WORTH_SWITCHING * _product_seconds(torch.bfloat16) else "fp32"
+
+
+def _product_seconds(dtype: torch.dtype) -> float:
+    square, times = torch.ones(768, 768, dtype=dtype), []
+    for _ in range(8):
+        start = time.perf_counter()
+        torch.mm(square, square)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and faulting them in again costs a sixth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = int(psutil.virtual_memory().available)
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def token_bytes(network: Network) -> tuple[int, int]:
+    """What one token takes in the sampler's cache, and in the activations kept for the backward pass."""
+    config, size = network.config, network.dtype.itemsize
+    width, layers = config.hidden_size, config.num_hidden_layers
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head = getattr(config, "head_dim", None) or width // heads
+    cached = 2 * head * (getattr(config, "num_key_value_heads", None) or heads)
+    inner = getattr(config, "intermediate_size", None) or 4 * width
+    return layers * cached * size, layers * ((4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4)
+
+
+def choose_budgets(network: Network, reserved_bytes: int) -> tuple[int, int]:
+    """Tokens for sampling and for the gradient. Powers of two, so that a little more free memory changes nothing."""
+    weights = sum(parameter.numel() for parameter in network.model.parameters()) * network.dtype.itemsize
+    spare = free_bytes(network.device) - reserved_bytes - weights  # Each phase casts or packs the weights.
+    share = 0.7 if network.device.type == "cuda" else 0.4
+    cache, activations = (1 << max(int(share * spare / cost), 256).bit_length() - 1 for cost in token_bytes(network))
+    return min(cache, 1 << 22), min(activations, 1 << 16)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error) or "bad_alloc" in str(error)

@@ -1,0 +1,1 @@
+"""Sampling benchmarks, and scoring files of samples."""

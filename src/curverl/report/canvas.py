@@ -1,0 +1,53 @@
+"""Matplotlib figures as SVG text, in one style."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#999933")
+_STYLE = {
+    "font.size": 10, "axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25,
+    "axes.axisbelow": True, "legend.frameon": False, "legend.fontsize": 9, "svg.fonttype": "none",
+    "text.parse_math": False, "text.usetex": False,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    svg: str
+
+
+def colour(number: int) -> str:
+    return COLOURS[number % len(COLOURS)]
+
+
+def short(label: str) -> str:
+    """Matplotlib hides a legend entry that starts with an underscore, and XML holds no control characters."""
+    label = re.sub(r"[\x00-\x1f\ud800-\udfff]", " ", label if len(label) <= 32 else f"{label[:14]}…{label[-17:]}")
+    return " " + label if label.startswith("_") else label
+
+
+def draw(name: str, title: str, caption: str, plot: Callable[[Axes], object], height: float = 3.1) -> Chart:
+    with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The reader's own fonts draw the text.
+        figure = Figure(figsize=(4.8, height), layout="constrained")
+        axes = figure.add_subplot()
+        plot(axes)
+        handles, labels = axes.get_legend_handles_labels()
+        if entries := dict(zip(labels, handles, strict=True)):
+            columns = 3 if max(map(len, entries)) < 15 else 2
+            figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+            figure.set_figheight(height + 0.2 * -(-len(entries) // columns))
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return Chart(name, title, caption, text.getvalue()[text.getvalue().index("<svg") :])

@@ -1,0 +1,1 @@
+"""What is stored in a run or evaluation folder, and its versions."""

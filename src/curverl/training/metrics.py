@@ -1,0 +1,80 @@
+"""A step as a row of metrics, a few completions, and advice when nothing is being learnt."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from curverl.grading.boxes import last_box
+from curverl.jsonl import Row
+from curverl.training.config import TrainConfig
+from curverl.training.groups import Group
+from curverl.weighting.estimator import Preview
+from curverl.weighting.summary import summarise
+
+_KEPT_GROUPS = 2
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._phases: dict[str, float] = {}
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._phases[f"{name}_seconds"] = time.perf_counter() - start
+
+    def read(self) -> dict[str, float]:
+        return self._phases | {"step_seconds": time.perf_counter() - self._start}
+
+
+def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: Any) -> Row:
+    members = [graded for group in groups for graded in group.members]
+    rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
+    tokens = sum(len(graded.rollout.tokens) for graded in members)
+    row = {
+        "step": step,
+        "reward": sum(rewards) / len(rewards) if rewards else None,
+        "groups": len(groups),
+        **summarise(preview, len(groups[0].members)),
+        "tokens": tokens,
+        "length": tokens / len(members),
+        "truncated": sum(graded.rollout.truncated for graded in members) / len(members),
+        "entropy": sum(graded.rollout.entropy_sum for graded in members) / tokens,
+        "grader_timeouts": sum(graded.verdict.timed_out for graded in members),
+        "grader_failures": sum(graded.verdict.reward is None for graded in members),
+        **more,
+    }
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+
+
+def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
+    """The best and the worst response of a few groups, those with a gradient first."""
+    rows = []
+    for group in sorted(groups, key=lambda group: not group.has_gradient)[:_KEPT_GROUPS]:
+        order = np.argsort(np.nan_to_num(group.rewards, nan=-1), kind="stable")
+        for place in order[-1], order[0]:
+            reward = None if math.isnan(group.rewards[place]) else group.rewards[place]
+            rows.append({"step": step, **group.members[place].row(group.prompt.problem), "reward": reward})
+    return rows
+
+
+def why_no_gradient(groups: Sequence[Group], config: TrainConfig) -> str:
+    members = [graded for group in groups for graded in group.members]
+    rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
+    truncated = np.mean([graded.rollout.truncated for graded in members])
+    unboxed = np.mean([last_box(graded.completion) is None for graded in members])
+    if rewards and min(rewards) == 1:
+        return "every response is right, so the problems are too easy; use harder ones"
+    if any(rewards):
+        return "each prompt's responses all get the same reward; raise --temperature or --rollouts"
+    if truncated >= 0.5:
+        return f"{truncated:.0%} of the responses are truncated at {config.max_new_tokens} tokens; raise --max-new-tokens"
+    if unboxed >= 0.5 and config.grader == "math":
+        return f"{unboxed:.0%} of the responses have no \\boxed{{}} answer; try --response-prefix or --grader math-verify"
+    return "no response is right, so the problems are too hard; use easier ones, more --rollouts or a stronger model"

@@ -1,0 +1,34 @@
+"""`curverl train`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from curverl.engine.config import located
+from curverl.problems import dataset
+from curverl.runs.run import Run
+from curverl.training.config import TrainConfig, make_estimator
+
+
+def train(config: TrainConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: Any) -> Path:
+    """Do what `curverl train` does, and return the run folder.
+
+    `config` is a `TrainConfig`, a mapping or a recipe's path. `settings` override it.
+    """
+    config = TrainConfig.load(config, **settings)
+    run, estimator = Run(Path(config.out)), make_estimator(config)
+    run.check_free("run")
+    needs_rows = config.grader not in ("math", "math-verify") or config.difficulty_column is not None
+    data = dataset.load(config.data, config, keep_rows=needs_rows)
+    config = config.model_copy(update={"model": located(config.model), "data": located(config.data)})
+    if config.device == "auto" and run.has_begun and run.config().get("device") == "cpu":
+        config = config.model_copy(update={"device": "cpu"})
+
+    # Imported late, so that a mistake in the settings or the data is reported at once.
+    from curverl.report.page import write_report
+    from curverl.training.assembly import assembled
+
+    with assembled(config, data, estimator) as trainer:
+        trainer.train()
+        trainer.team.lead(lambda: write_report([run.path], run.path / "report.html"))
+    return run.path

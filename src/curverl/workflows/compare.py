@@ -1,0 +1,83 @@
+"""`curverl compare`: rules times seeds from one recipe, and their paired differences."""
+
+import logging
+import re
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from curverl import files, jsonl, usercode
+from curverl.errors import UserError
+from curverl.report.page import write_report
+from curverl.runs.evaluation import Evaluation
+from curverl.runs.folder import Folder
+from curverl.stats.intervals import paired_mean
+from curverl.stats.scores import fewest_samples, per_problem
+from curverl.training.config import TrainConfig, make_estimator
+from curverl.training.train import train
+from curverl.weighting.rules import option_names
+
+log = logging.getLogger(__name__)
+
+
+def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, Any]:
+    """Seeds run on from the recipe's. Returns what is written to `compare.json`."""
+    if not recipe.eval.data:
+        raise UserError("compare needs problems to evaluate on; give --eval-data, or `data` under [eval]")
+    if len(set(rules)) < max(len(rules), 2) or seeds < 1:
+        raise UserError("--rules needs two or more different rules, such as curverl,grpo, and --seeds at least 1")
+    if unused := recipe.rule_options.keys() - {option for rule in rules for option in option_names(rule)}:
+        raise UserError(f"none of --rules takes the option {min(unused)!r}; remove it from --rule-options")
+    folder = Folder(Path(recipe.out))
+    configs = {rule: [_member(recipe, rule, seed) for seed in range(seeds)] for rule in rules}
+    if len({own[0].out for own in configs.values()}) < len(rules):
+        raise UserError("two of --rules would share a folder; give their files or functions different names")
+    for own in configs.values():
+        make_estimator(own[0])
+
+    from curverl.engine.hardware import choose_device
+    from curverl.engine.team import joined
+
+    with joined(choose_device(recipe.device)) as team, team.leading(lambda: folder.claimed("comparison")):
+        for seed in range(seeds):  # Seed by seed, so that what is finished at any time is paired.
+            for rule in rules:
+                log.info("%s, seed %d of %d", rule, seed + 1, seeds)
+                train(configs[rule][seed])
+        runs = {rule: [Path(config.out) for config in own] for rule, own in configs.items()}
+        return team.lead(lambda: _conclude(folder.path, runs))
+
+
+def _member(recipe: TrainConfig, rule: str, offset: int) -> TrainConfig:
+    name = re.sub(r"[^\w-]+", "-", Path(rule).name.replace(".py:", "-")) if usercode.is_reference(rule) else rule
+    options = {key: value for key, value in recipe.rule_options.items() if key in option_names(rule)}
+    seed, out = recipe.seed + offset, Path(recipe.out)
+    changes = {"rule": rule, "rule_options": options, "seed": seed, "out": out / f"{name}-seed{seed}"}
+    return TrainConfig.load(recipe.model_dump() | changes, eval={"seed": recipe.eval.seed + offset})
+
+
+def _conclude(out: Path, runs: dict[str, list[Path]]) -> dict[str, Any]:
+    tallies = {rule: [Evaluation(run / "after").tallies() for run in own] for rule, own in runs.items()}
+    first = next(iter(runs.values()))
+    n = min(fewest_samples(one) for own in tallies.values() for one in own)
+    asked = [name for name in jsonl.read_json(first[0] / "after" / "eval.json") if name.startswith("pass@")]
+    figures = list(dict.fromkeys(["pass@1", f"pass@{min(int(asked[-1][5:]), n)}", f"majority@{n}", "never_solved"]))
+    # rule, figure -> for each benchmark, the shape (seeds, problems)
+    scores = {
+        (rule, figure): [np.array([per_problem(figure, one[name]) for one in own]) for name in sorted(own[0])]
+        for rule, own in tallies.items()
+        for figure in figures
+    }
+    differences = []
+    for rule, other in combinations(runs, 2):
+        for figure in figures:
+            mean = paired_mean([a - b for a, b in zip(scores[rule, figure], scores[other, figure], strict=True)])
+            verdict = "higher" if mean["low"] > 0 else "lower" if mean["high"] < 0 else "no difference shown"
+            differences.append({"rule": rule, "against": other, "figure": figure, **mean, "verdict": verdict})
+    means = {rule: {f: float(np.mean([table.mean() for table in scores[rule, f]])) for f in figures} for rule in runs}
+    result = {"seeds": len(first), "means": means, "differences": differences}
+    files.write_json(out / "compare.json", result)
+    write_report([run for own in runs.values() for run in own], out / "report.html")
+    return result

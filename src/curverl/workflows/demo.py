@@ -1,0 +1,38 @@
+"""`curverl demo`: a small model learns small sums."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from curverl import jsonl
+from curverl.training.train import train
+
+RECIPE: dict[str, Any] = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": "arithmetic",
+    "instruction": "",
+    "response_prefix": "Answer: \\boxed{",
+    "stop": "}",
+    "max_new_tokens": 5,
+    "prompts": 16,
+    "lr": 2e-5,
+    "steps": 30,
+    "eval": {"data": "arithmetic-test", "limit": 128, "samples": 8, "k": [1, 8]},
+}
+
+
+class Outcome(NamedTuple):
+    summary: dict[str, Any]
+    well_formed: float  # the share of responses that are a whole number in a closed box
+    right_if_well_formed: float
+
+
+def demo(out: Path) -> dict[str, Outcome]:
+    train(RECIPE, out=out)
+    return {name: _outcome(out / name) for name in ("before", "after")}
+
+
+def _outcome(folder: Path) -> Outcome:
+    rows = [row for _, row in jsonl.read(folder / "samples.jsonl")]
+    formed = [row["reward"] for row in rows if re.search(r"\{\s*-?\d+\s*\}$", row["completion"])]
+    return Outcome(jsonl.read_json(folder / "eval.json"), len(formed) / len(rows), sum(formed) / max(len(formed), 1))
