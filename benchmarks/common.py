@@ -47,3 +47,14 @@ def matmul_limit(dtype, seconds=3.0):
         torch.mm(square, square, out=product)
         count += 1
     return count * 2 * len(square) ** 3 / elapsed
+
+
+def fastest(work, repeats):
+    return min(timed(work)[0] for _ in range(repeats))
+
+
+def plain_math_verify(completion, gold):
+    """The paper's reward, called in place."""
+    from math_verify import parse, verify
+
+    return any(verify(parse(f"\\boxed{{{one}}}"), parse(completion)) for one in (gold if isinstance(gold, list) else [gold]))

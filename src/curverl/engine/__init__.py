@@ -1,1 +1,1 @@
-"""All model computation: loading, sampling and the gradient."""
+"""All model computation."""

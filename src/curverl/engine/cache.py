@@ -21,6 +21,16 @@ class Layout(NamedTuple):
     seat_R: Tensor  # the row's place in rows_SM, flattened
 
 
+class Twins(NamedTuple):
+    """Rollouts that are the same so far pass through the layers once. Each still fills its own cache row."""
+
+    first: Tensor  # the first row of each distinct rollout
+    of_row: Tensor  # each row's place in `first`
+
+    def around(self, attention: Attention) -> Attention:
+        return lambda layer, *qkv: attention(layer, *(x[self.of_row] for x in qkv))[self.first]
+
+
 class Cache:
     def __init__(self, rows: int, row_tokens: int, stems: int, stem_tokens: int) -> None:
         self._row_shape, self._stem_shape = (rows, row_tokens), (stems, stem_tokens)

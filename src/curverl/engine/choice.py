@@ -36,23 +36,27 @@ class Chooser:
         draws = np.stack([stream.standard_exponential(shape) for stream in streams], axis=1)
         return torch.from_numpy(draws).float().clamp_min_(1e-30)
 
-    def choose(self, logits_RV: Tensor, noise: Tensor, seen_RV: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The tokens, and (log-probability, entropy) at the temperature, before any filter or penalty."""
+    def choose(self, logits_UV: Tensor, noise: Tensor, seen_RV: Tensor | None, source_R: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The tokens, and (log-probability, entropy) at the temperature, before any filter or penalty.
+
+        Where rollouts share logits, `source_R` says which are whose.
+        """
+        if source_R is None:
+            source_R = torch.arange(len(logits_UV), device=logits_UV.device)
         temperature = self.decoding.temperature or 1.0
-        logp_RV = (logits_RV if temperature == 1 else logits_RV / temperature).log_softmax(-1)
-        probs_RV = logp_RV.exp()
-        entropy_R = -torch.linalg.vecdot(probs_RV, logp_RV)
+        logp_UV = (logits_UV if temperature == 1 else logits_UV / temperature).log_softmax(-1)
+        probs, row_R = logp_UV.exp(), source_R
+        entropy_U = -torch.linalg.vecdot(probs, logp_UV)
         if seen_RV is not None:
-            penalty = self.decoding.repetition_penalty
+            logits_RV, penalty = logits_UV[source_R], self.decoding.repetition_penalty
             penalised = torch.where(logits_RV < 0, logits_RV * penalty, logits_RV / penalty)
-            probs_RV = (torch.where(seen_RV, penalised, logits_RV) / temperature).softmax(-1)
-        if self.decoding.temperature == 0:
-            token_R1 = probs_RV.argmax(-1, keepdim=True)
-        else:
-            token_R1 = self._race(self.truncate(probs_RV), noise)
+            probs = (torch.where(seen_RV, penalised, logits_RV) / temperature).softmax(-1)
+            row_R = torch.arange(len(probs), device=probs.device)
+        greedy = self.decoding.temperature == 0
+        token_R = probs.argmax(-1)[row_R] if greedy else self._race(self.truncate(probs), row_R, noise)
         if seen_RV is not None:
-            seen_RV.scatter_(1, token_R1, True)
-        return token_R1[:, 0], torch.stack([logp_RV.gather(1, token_R1)[:, 0], entropy_R], dim=1)
+            seen_RV.scatter_(1, token_R[:, None], True)
+        return token_R, torch.stack([logp_UV[source_R, token_R], entropy_U[source_R]], dim=1)
 
     def truncate(self, probs_RV: Tensor) -> Tensor:
         """Zero what top-k and then top-p rule out. Ties at the edge stay in."""
@@ -71,13 +75,12 @@ class Chooser:
             floor[wide] = _nucleus_floor(probs_RV[wide].sort(descending=True).values, top_p)
         return probs_RV.masked_fill_(probs_RV < floor, 0)
 
-    def _race(self, probs_RV: Tensor, noise: Tensor) -> Tensor:
+    def _race(self, probs: Tensor, row_R: Tensor, noise: Tensor) -> Tensor:
         if spare := self.blocks * self.block - self.vocabulary:
-            probs_RV = F.pad(probs_RV, (0, spare))
-        grid = probs_RV.view(-1, self.blocks, self.block)
-        block_R1 = (grid.sum(-1) / noise[:, : self.blocks]).argmax(-1, keepdim=True)
-        inside = grid.gather(1, block_R1[:, :, None].expand(-1, 1, self.block))[:, 0]
-        return block_R1 * self.block + (inside / noise[:, self.blocks :]).argmax(-1, keepdim=True)
+            probs = F.pad(probs, (0, spare))
+        grid = probs.view(-1, self.blocks, self.block)
+        block_R = (grid.sum(-1)[row_R] / noise[:, : self.blocks]).argmax(-1)
+        return block_R * self.block + (grid[row_R, block_R] / noise[:, self.blocks :]).argmax(-1)
 
 
 def _nucleus_floor(descending: Tensor, mass: Tensor | float) -> Tensor:

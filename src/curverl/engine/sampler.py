@@ -1,14 +1,14 @@
 """Continuous batching over shared prompts."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from curverl.engine.cache import Cache, Layout
+from curverl.engine.cache import Cache, Layout, Twins
 from curverl.engine.choice import Chooser, append
 from curverl.engine.graphs import Graphs
 from curverl.engine.kernels import frozen_linears, lean_norms
@@ -55,6 +55,7 @@ class SharedPromptSampler:
 class _Row:
     rollout: Rollout
     stream: np.random.Generator
+    history: Hashable  # equal for rows of one prompt that have drawn the same tokens
 
 
 def _round_up(value: int, step: int) -> int:
@@ -98,7 +99,7 @@ class _Batch:
             if row is None and self.waiting:
                 rollout = self.waiting.popleft()
                 request = self.requests[rollout.request]
-                self.rows[place] = _Row(rollout, self.chooser.stream(request, rollout.index))
+                self.rows[place] = _Row(rollout, self.chooser.stream(request, rollout.index), rollout.request)
                 if rollout.request not in self.stem_places:
                     free = set(range(self.stem_capacity)).difference(self.stem_places.values())
                     self.stem_places[rollout.request] = min(free)
@@ -153,10 +154,15 @@ class _Batch:
         length_R, *seating = map(self.network.tensor, (lengths, stem_lengths, *self._seats(rows, spare)))
         noise = self.chooser.noise([row.stream for row in rows], pace.burst).to(self.network.device)
 
+        # A recorded graph has fixed shapes, and a GPU gains little from fewer rows.
+        twins = self._twins(rows) if pace.burst == 1 and not spare and not self.graphs else None
+
         def logits(token_R: Tensor, *fields: Tensor) -> Tensor:
             layout = Layout(*fields)
             position_R = layout.stem_length_R + layout.length_R
             attention = self.cache.attention(layout, *widths)
+            if twins:
+                token_R, position_R, attention = token_R[twins.first], position_R[twins.first], twins.around(attention)
             return self.network.logits(self.network.hidden(token_R[:, None], position_R[:, None], attention)[:, 0])
 
         seen = None if self.seen is None else self.seen[:count]
@@ -164,10 +170,19 @@ class _Batch:
         for step in range(min(pace.burst, self.row_tokens - min(lengths))):
             # A row that ends inside the burst runs on, within bounds, and its surplus is dropped.
             inputs = (token_R, (length_R + step).clamp_max(self.row_tokens - 1), *seating)
-            logits_RV = self.graphs.run(logits, widths, *inputs) if self.graphs else logits(*inputs)
-            drawn.append(self.chooser.choose(logits_RV[:count], noise[step], seen))
+            logits_UV = self.graphs.run(logits, widths, *inputs) if self.graphs else logits(*inputs)
+            drawn.append(self.chooser.choose(logits_UV[:count], noise[step], seen, twins.of_row if twins else None))
             token_R[:count] = drawn[-1][0]
         return torch.stack([token for token, _ in drawn], 1), torch.stack([figure for _, figure in drawn], 1)
+
+    def _twins(self, rows: list[_Row]) -> Twins | None:
+        places: dict[Hashable, int] = {}
+        of_row = [places.setdefault((row.history, *row.rollout.tokens[-1:]), len(places)) for row in rows]
+        histories = [object() for _ in places]
+        for row, place in zip(rows, of_row, strict=True):
+            row.history = histories[place]
+        first = np.unique(of_row, return_index=True)[1]
+        return Twins(self.network.tensor(first), self.network.tensor(of_row)) if len(places) < len(rows) else None
 
     def _seats(self, rows: list[_Row], spare: int) -> tuple[list[list[int]], list[int]]:
         places = [self.stem_places[row.rollout.request] for row in rows]

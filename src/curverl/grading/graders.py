@@ -28,14 +28,15 @@ class Verdict(NamedTuple):
 
 
 def alternatives(gold: Any) -> tuple[str, ...]:
-    """The texts that a gold accepts. None, NaN and blanks accept nothing."""
+    """The texts that a gold accepts. A worked solution stands for its box or what follows ####; a blank for none."""
     gold = gold.tolist() if hasattr(gold, "tolist") else gold
     if isinstance(gold, list | tuple | set):
         return tuple(text for item in gold for text in alternatives(item))
     if gold is None or gold != gold:
         return ()
-    text = str(gold).strip()
-    return (text,) if (text := last_box(text) if "\\boxed{" in text else text) else ()  # type: ignore[assignment]
+    text = str(gold)
+    text = (last_box(text) or "") if "\\boxed{" in text else text.rpartition("####")[2].strip()
+    return (text,) if text else ()
 
 
 def _now(value: T) -> Future[T]:

@@ -23,11 +23,15 @@ GENERATED = {"arithmetic": range(6), "arithmetic-dev": range(6, 8), "arithmetic-
 
 
 def arithmetic(name: str) -> Iterator[Row]:
-    """Small sums, in a fixed shuffled order. a + b and b + a fall in the same part."""
+    """Small sums, in a fixed shuffled order. a + b and b + a fall in the same part.
+
+    Each has three digits or more. With a token a digit, 4 new tokens then hold its answer but not the sum itself,
+    which the grader would accept as equal and a model soon learns to repeat.
+    """
     sums = [(a, "+", b, a + b) for a in range(1, 31) for b in range(1, 31)]
     sums += [(a, "-", b, a - b) for a in range(2, 41) for b in range(1, a)]
     sums += [(a, "x", b, a * b) for a in range(2, 21) for b in range(2, 21) if min(a, b) <= 12]
     shuffler = random.Random(0)
     for a, sign, b, result in sorted(sums, key=lambda _: shuffler.random()):
-        if zlib.crc32(f"{min(a, b)}{sign}{max(a, b)}".encode()) % 10 in GENERATED[name]:
+        if max(a, b) >= 10 and zlib.crc32(f"{min(a, b)}{sign}{max(a, b)}".encode()) % 10 in GENERATED[name]:
             yield {"problem": f"What is {a} {sign} {b}?", "answer": str(result)}

@@ -109,9 +109,7 @@ class Columns:
         value = lookup(row, self.gold)
         if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(v, dict) for v in value)):
             return value
-        if isinstance(value, str) and "####" in value and "\\boxed" not in value:
-            value = value.rpartition("####")[2]
-        elif column_key(self.gold) == "solution" and len(str(value)) > _LONGEST_BARE_SOLUTION:
+        if column_key(self.gold) == "solution" and len(str(value)) > _LONGEST_BARE_SOLUTION and "####" not in str(value):
             value = last_box(str(value))
         if not (texts := [_text(text) for text in alternatives(value)]):
             raise Unusable("no gold")

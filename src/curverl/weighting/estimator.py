@@ -91,6 +91,9 @@ class Estimator:
     def _preview(self, batch: Batch, rewards: Any) -> Preview:
         groups, weights = batch.groups, self._weights(batch.groups)
         advantages: Any = weights[batch.group_of_row] * batch.centred
+        if self._rule._push and groups.useful.any():  # With no success in sight, the push would be noise alone.
+            pushes = self._rule._push * (groups.rates == 0) / np.maximum(groups.sizes, 1)
+            advantages -= pushes[batch.group_of_row] * batch.valid
         if is_tensor(rewards):
             advantages = (rewards if rewards.is_floating_point() else rewards.float()).new_tensor(advantages)
         return Preview(batch.ids, groups.rates, groups.sizes, groups.useful, weights, advantages)

@@ -44,6 +44,7 @@ class Batch:
     ids: list[Hashable]
     groups: Groups
     group_of_row: Ints
+    valid: Bools
     centred: Floats  # r - p, in the rewards' shape; 0 where masked or where the group has no gradient
 
 
@@ -89,7 +90,7 @@ def gather(rewards: Any, groups: Any, mask: Any, binarize: bool) -> Batch:
     stds = np.sqrt(np.bincount(kept_index, deviations**2, count) / np.maximum(sizes - 1, 1))
     centred = np.zeros(values.shape)
     centred[valid] = deviations
-    return Batch(ids, Groups(rates, sizes, stds, useful), index.reshape(values.shape), centred)
+    return Batch(ids, Groups(rates, sizes, stds, useful), index.reshape(values.shape), valid, centred)
 
 
 def _numbers(values: Any, name: str) -> Floats:

@@ -12,7 +12,7 @@ import numpy as np
 from curverl import usercode
 from curverl.errors import UserError, suggest
 from curverl.weighting.calculus import Function, apply, derivative, slope
-from curverl.weighting.distortions import make_distortion
+from curverl.weighting.distortions import make_distortion, power
 from curverl.weighting.groups import Floats, Groups
 from curverl.weighting.references import REFERENCES, Reference
 
@@ -28,6 +28,7 @@ class Rule:
     _reference: str | None = None
     _min_rollouts: int = 2
     _name: str = "custom"
+    _push: float = 0.0  # each rollout of an all-wrong group gets the advantage -push / N
 
     @staticmethod
     def from_weight(weight: Function) -> "Rule":
@@ -123,8 +124,22 @@ def curverl(reference: str = "histogram", distortion: str | Function = "log", al
     return Rule(weigh, _reference=reference)
 
 
+def curverl_plus(alpha: float = -0.5, push: float = 1.0) -> Rule:
+    """CurveRL with a steeper distortion, whose highest weight is 1, and a push away from all-wrong groups."""
+    distort = power(_number("alpha", alpha))
+
+    def weigh(groups: Groups, fitted: Reference) -> Floats:
+        # This step's rates are part of the reference, so that no useful group is silenced.
+        observed = np.concatenate([fitted.memory.recall()[0], groups.inner_rates])
+        weights = distort(*fitted.fit(observed, np.ones(len(observed)), np.r_[groups.rates[groups.useful], observed], groups.rollouts))
+        return np.asarray(weights[: groups.useful.sum()] / weights.max())
+
+    return Rule(weigh, _reference="histogram", _push=_number("push", push))
+
+
 RULES: dict[str, Callable[..., Rule]] = {
     "curverl": curverl,
+    "curverl-plus": curverl_plus,
     "grpo": grpo,
     "maxrl": maxrl,
     "reinforce": reinforce,

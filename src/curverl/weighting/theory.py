@@ -70,7 +70,8 @@ def effective_weight(rule: str | Rule | Function | Estimator, rates: ArrayLike, 
     passes = np.arange(1, rollouts)
     weights = estimator._weights(Groups.of_rates(passes / rollouts, rollouts))
     chances = binom.pmf(passes - 1, rollouts - 2, _rates(rates)[..., None])
-    return np.asarray((rollouts - 1) / rollouts * chances @ weights)
+    push = estimator._rule._push / rollouts * (1 - _rates(rates)) ** (rollouts - 1)
+    return np.asarray((rollouts - 1) / rollouts * chances @ weights + push)
 
 
 def prompt_distribution(weights: ArrayLike, base: ArrayLike = 1.0) -> Floats:

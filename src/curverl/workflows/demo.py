@@ -13,7 +13,7 @@ RECIPE: dict[str, Any] = {
     "instruction": "",
     "response_prefix": "Answer: \\boxed{",
     "stop": "}",
-    "max_new_tokens": 5,
+    "max_new_tokens": 4,
     "prompts": 16,
     "lr": 2e-5,
     "steps": 30,

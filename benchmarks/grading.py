@@ -1,0 +1,57 @@
+"""Our grader beside plain Math-Verify.
+
+python -m benchmarks.grading golds FILE...      a gold boxed must be right, and with its value changed wrong
+python -m benchmarks.grading speed SAMPLES...   answers a second, on files of real completions
+"""
+
+import logging
+import re
+import sys
+from pathlib import Path
+
+from benchmarks.common import plain_math_verify, timed
+from curverl import grade
+from curverl.evaluation.samples import read_samples
+from curverl.grading.graders import Grader, alternatives
+from curverl.problems import dataset
+from curverl.problems.config import ColumnSettings
+
+
+def changed(gold):
+    """With its first digit one higher, or None if it has none."""
+    return re.sub(r"\d", lambda digit: str(int(digit[0]) % 9 + 1), gold, count=1) if re.search(r"\d", gold) else None
+
+
+def golds(sources):
+    print("| file | golds | right: ours | Math-Verify | changed | wrong: ours | Math-Verify |\n|---|---|---|---|---|---|---|")
+    for source in sources:
+        settings = ColumnSettings(problem_column="Question" if "SVAMP" in source else None)
+        found = [problem.gold for problem in dataset.load(source, settings).problems]
+        same = [(alternatives(gold)[0], gold) for gold in found]
+        other = [(changed(answer), gold) for answer, gold in same if changed(answer) not in (None, *alternatives(gold))]
+        cells = []
+        for cases, expected in (same, True), (other, False):
+            cells.append(len(cases))
+            for judge in grade, plain_math_verify:
+                misses = [case for case in cases if judge(f"So $\\boxed{{{case[0]}}}$.", case[1]) != expected]
+                cells.append(f"{1 - len(misses) / len(cases):.1%}")
+                if misses:
+                    print(f"{judge.__name__} should say {expected}: {misses[:8]}", file=sys.stderr)
+        print(f"| {Path(source).name} |", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def speed(paths):
+    cases = [(sample.completion, sample.gold) for sample in read_samples([Path(path) for path in paths])]
+    with Grader() as grader:
+        for warming in [grader.submit(f"\\boxed{{\\sqrt{{{n}}}}}", "x") for n in range(32)]:
+            warming.result()
+        plain_math_verify("\\boxed{\\sqrt{2}}", "x")
+        ours, _ = timed(lambda: [verdict.result() for verdict in [grader.submit(*case) for case in cases]])
+    theirs, _ = timed(lambda: [plain_math_verify(*case) for case in cases])
+    boxed = sum("\\boxed" in completion for completion, _ in cases)
+    print(f"{len(cases)} completions, {boxed} with a box: Math-Verify {len(cases) / theirs:.0f} a second, ours {len(cases) / ours:.0f}: {theirs / ours:.1f}x")
+
+
+if __name__ == "__main__":
+    logging.disable()
+    {"golds": golds, "speed": speed}[sys.argv[1]](sys.argv[2:])

@@ -1,0 +1,131 @@
+"""CurveRL in TRL: change `GRPOTrainer` to `CurveRLTrainer`."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from trl import GRPOTrainer
+
+from curverl import files, jsonl
+from curverl.errors import UserError
+from curverl.grading.config import GraderSettings
+from curverl.grading.graders import Grader, alternatives
+from curverl.weighting.estimator import Estimator, Preview
+from curverl.weighting.summary import scalars, summarise
+
+__all__ = ["CurveRLTrainer", "make_reward", "math_reward"]
+
+log = logging.getLogger(__name__)
+
+_STATE_FILE = "curverl.json"
+_GOLD_COLUMNS = ("gold", "answer", "ground_truth", "reward_model", "solution")
+
+
+class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
+    """`GRPOTrainer` with our advantages. `rule`, `window` and the rule's options are those of `Estimator`."""
+
+    def __init__(self, *args: Any, rule: Any = "curverl", window: int = 10, **kwargs: Any) -> None:
+        signature = inspect.signature(GRPOTrainer.__init__)
+        options = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
+        self.estimator = Estimator(rule, window, **options)
+        if config := signature.bind(self, *args, **kwargs).arguments.get("args"):
+            _check(config, rule, self.estimator)
+        super().__init__(*args, **kwargs)
+        self._window_before = self.estimator.state_dict()
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        self._all_rewards = super()._calculate_rewards(*args, **kwargs)  # of every rank
+        return self._all_rewards
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        is_training = self.model.training  # Read first, since generating can change it.
+        output = super()._generate_and_score_completions(inputs)
+        preview = self._weigh(is_training)
+        advantages, own = preview.advantages.flatten(), len(output["advantages"])
+        output["advantages"] = advantages[self.accelerator.process_index * own :][:own].to(output["advantages"])
+
+        logged = self._logs["advantages"]
+        for _ in range(min(len(logged), len(advantages))):
+            logged.pop()
+        logged.extend(advantages.tolist())
+        for name, value in scalars(summarise(preview, preview.advantages.shape[1]), "curverl/").items():
+            self._metrics["train" if is_training else "eval"][name].append(value)
+        return output
+
+    def _weigh(self, is_training: bool) -> Preview:
+        size = self.num_generations if is_training else self.num_generations_eval
+        scored = ~self._all_rewards.isnan().all(1).view(-1, size)
+        rewards = (self._all_rewards * self.reward_weights.to(self._all_rewards)).nansum(1).view(-1, size)
+        rewards = torch.where((rewards - 1).abs() < 1e-6, 1, rewards)  # Weights that add up to 1 may round past it.
+        try:
+            if not is_training:
+                return self.estimator.preview(rewards, mask=scored)
+            self._window_before = self.estimator.state_dict()
+            return self.estimator._advance(rewards, mask=scored)
+        except UserError as error:
+            several = len(self.reward_funcs) > 1 and "[0, 1]" in str(error)
+            raise UserError(f"{error}{'. Several rewards are added up, so let reward_weights add up to 1' * several}") from None
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.should_save:
+            # A resume inside a generation's steps generates it again, so the window must not hold it yet.
+            is_inside = self._step % (self.args.steps_per_generation * self.num_iterations)
+            folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
+            files.write_json(folder / _STATE_FILE, self._window_before if is_inside else self.estimator.state_dict())
+        super()._save_checkpoint(model, trial)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and (Path(checkpoint) / _STATE_FILE).exists():
+            self.estimator.load_state_dict(jsonl.read_json(Path(checkpoint) / _STATE_FILE))
+        elif checkpoint and self.estimator._window:
+            log.warning("%s has no %s, so the window starts empty", checkpoint, _STATE_FILE)
+
+
+def _check(config: Any, rule: Any, estimator: Estimator) -> None:
+    if config.multi_objective_aggregation != "sum_then_normalize":
+        raise UserError("a pass rate needs one reward in [0, 1]; set multi_objective_aggregation='sum_then_normalize'")
+    if config.scale_rewards == "batch" or (config.scale_rewards == "none" and rule == "grpo"):
+        raise UserError(f"the rule scales the advantages, so scale_rewards={config.scale_rewards!r} would be ignored; remove it, and choose rule='reinforce' for no scaling")
+    estimator._check_rollouts(config.num_generations)
+    if (config.num_generations_eval or 1) > 1:
+        estimator._check_rollouts(config.num_generations_eval)
+
+
+def make_reward(gold_column: str | None = None, grader: str = "math") -> Callable[..., list[float | None]]:
+    """A TRL reward function. A row with no gold, or on which a user's grader fails, gets None."""
+    judge = Grader(GraderSettings.load(grader=grader))
+
+    def curverl_reward(completions: list[Any], prompts: list[Any] | None = None, **columns: Any) -> list[float | None]:
+        wanted = [gold_column] if gold_column else _GOLD_COLUMNS
+        rows = {name: cells for name, cells in columns.items() if isinstance(cells, list) and name != "completion_ids"}
+        if (column := next((name for name in wanted if name in rows), None)) is None:
+            raise UserError(f"the data set has no column {' or '.join(wanted)}, but {', '.join(rows) or 'none'}; use make_reward(gold_column=...)")
+        golds = [cell["ground_truth"] for cell in rows[column]] if column == "reward_model" else rows[column]
+        problems = map(_last_text, prompts or [""] * len(golds))
+        asked = [
+            judge.submit(_last_text(completion), gold, problem=problem, row={name: cells[i] for name, cells in rows.items()})
+            for i, (completion, gold, problem) in enumerate(zip(completions, golds, problems, strict=True))
+        ]
+        verdicts = [verdict.result() for verdict in asked]
+        if failed := [(gold, v.failure) for gold, v in zip(golds, verdicts, strict=True) if v.failure]:
+            log.warning("The grader failed on %d completions, which are left out. With the gold %r, %s", len(failed), *failed[0])
+        return [verdict.reward if alternatives(gold) else None for gold, verdict in zip(golds, verdicts, strict=True)]
+
+    return curverl_reward
+
+
+def _last_text(text_or_chat: Any) -> str:
+    return text_or_chat if isinstance(text_or_chat, str) else str(text_or_chat[-1].get("content") or "")
+
+
+def math_reward(completions: list[Any], **columns: Any) -> list[float | None]:
+    """1 where the last box holds the gold, from the column gold, answer, ground_truth, reward_model or solution."""
+    return _default_reward()(completions, **columns)
+
+
+_default_reward = cache(make_reward)

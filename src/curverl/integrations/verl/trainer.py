@@ -1,0 +1,63 @@
+"""What verl's v1 trainers gain when the rule is ours: a saved window, whole steps, and metrics."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from curverl import files, jsonl
+from curverl.integrations.verl import advantages
+from curverl.weighting.estimator import Estimator
+from curverl.weighting.summary import scalars, summarise
+
+log = logging.getLogger(__name__)
+
+STATE_FILE = "curverl.json"
+
+
+def extend(stock: Any, rules: Mapping[str, str]) -> Any:
+    """A subclass that, under any other rule, does exactly what `stock` does."""
+
+    class Trainer(stock):  # type: ignore[misc]
+        def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+            self.curverl: advantages.Stepper | None = None
+            if rule := rules.get(config.algorithm.adv_estimator):
+                self.curverl = advantages.Stepper(Estimator(**advantages.estimator_arguments(rule, config.algorithm)))
+                self.curverl.estimator._check_rollouts(config.actor_rollout_ref.rollout.n)
+            super().__init__(config, *args, **kwargs)
+
+        def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+            if not self.curverl:
+                return super()._compute_advantage(batch, metrics)
+            self.curverl.keys = batch.keys
+            self.curverl.ends_step = self.local_trigger_step == self.parameter_sync_step - 1
+            token = advantages.current.set(self.curverl)
+            try:
+                batch = super()._compute_advantage(batch, metrics)
+            finally:
+                advantages.current.reset(token)
+            if self.curverl.ends_step and self.curverl.finished:
+                metrics.update(scalars(summarise(self.curverl.finished, self.config.actor_rollout_ref.rollout.n), "curverl/"))
+            return batch
+
+        def _save_checkpoint(self) -> None:
+            if self.curverl:  # Ours first, since verl's save ends by marking the checkpoint as the latest.
+                files.write_json(self._step_folder() / STATE_FILE, self.curverl.estimator.state_dict())
+            super()._save_checkpoint()
+
+        def _load_checkpoint(self) -> None:
+            super()._load_checkpoint()
+            if not (self.curverl and self.global_steps):
+                return
+            settings = self.config.trainer
+            folder = Path(settings.resume_from_path) if settings.resume_mode == "resume_path" else self._step_folder()
+            if (folder / STATE_FILE).exists():
+                self.curverl.estimator.load_state_dict(jsonl.read_json(folder / STATE_FILE))
+            elif self.curverl.estimator._window:
+                log.warning("curverl: %s has no %s, so the window starts empty", folder, STATE_FILE)
+
+        def _step_folder(self) -> Path:
+            return Path(self.config.trainer.default_local_dir) / f"global_step_{self.global_steps}"
+
+    Trainer.__name__ = Trainer.__qualname__ = stock.__name__
+    return Trainer

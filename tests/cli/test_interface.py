@@ -1,0 +1,113 @@
+import inspect
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+import curverl
+from curverl import EvalConfig, TrainConfig
+from curverl.cli.main import _COMMANDS
+from curverl.problems.builtin import HUB
+from tests.helpers import ROOT, write_lines
+
+
+def test_the_public_interface_is_what_was_released():
+    assert set(curverl.__all__) == {"Estimator", "EvalConfig", "Rule", "TrainConfig", "evaluate", "grade", "pass_at_k", "theory", "train"}
+    signatures = {
+        curverl.Estimator: "rule window binarize options",
+        curverl.Estimator.step: "self rewards groups mask",
+        curverl.Estimator.preview: "self rewards groups mask",
+        curverl.grade: "completion gold",
+        curverl.pass_at_k: "n c k",
+        curverl.train: "config settings",
+        curverl.evaluate: "config settings",
+    }
+    assert {function: " ".join(inspect.signature(function).parameters) for function in signatures} == signatures
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_every_flag_has_help_and_stands_in_the_docs(cli, capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        cli(command, "--help")
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    named = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
+    assert {flag for flag in named if flag not in docs and flag.replace("--eval-", "--") not in docs} == set()
+
+
+def test_scoring_and_reporting_load_no_torch(tmp_path):
+    samples = write_lines(tmp_path / "s.jsonl", [{"problem_id": 1, "gold": 1, "completion": "1"}])
+    script = (
+        "import sys, curverl, curverl.report.page; from curverl.cli.main import main\n"
+        f"curverl.Estimator().step([[0, 1]]); assert main(['score', {str(samples)!r}]) == 0\n"
+        "sys.exit(bool({'torch', 'transformers'} & sys.modules.keys()))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["trian"], "did you mean 'train'"),
+        (["train", "--step", "3"], "did you mean '--steps'"),
+        (["train", "--model", "m", "--data", "d"], "--out is required"),
+        (["train", "--model", "m", "--data", "d", "--out", "o", "--lr", "fast"], "--lr: Input should be a valid number"),
+        (["train", "--config", "missing.toml"], "missing.toml cannot be read"),
+        (["data", "aime2025"], "did you mean 'aime25'"),
+    ],
+)
+def test_a_mistake_exits_2_with_the_fix(cli, arguments, message):
+    code, out, err = cli(*arguments)
+    assert (code, out, message in err) == (2, "", True)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("rollout = 4", "did you mean 'rollouts'"), ("[eval]\nsample = 4", "'eval.samples'"), ('response_prefix = "\\boxed{"', "single quotes"), ("steps = ", "line 4")],
+)
+def test_a_bad_recipe_is_named(tmp_path, line, message):
+    (tmp_path / "r.toml").write_text(f'model = "m"\ndata = "d"\nout = "o"\n{line}\n')
+    with pytest.raises(ValueError, match=f"r.toml.*{message}"):
+        TrainConfig.load(tmp_path / "r.toml")
+
+
+def test_flags_override_a_recipe_key_by_key(tmp_path):
+    text = '\ufeffmodel = "m"\r\ndata = "d"\r\nout = "o"\r\nlr = 1\r\n[eval]\r\ndata = "a"\r\ntemperature = 0.1\r\n'
+    (tmp_path / "r.toml").write_text(text)
+    config = TrainConfig.load(tmp_path / "r.toml", lr="2", eval_samples="3")
+    assert (config.lr, config.temperature, config.eval.data, config.eval.temperature, config.eval.samples) == (2, 1, ("a",), 0.1, 3)
+
+
+def test_data_shows_what_will_be_trained_on_as_plain_text(cli, tmp_path, tiny_model):
+    path = write_lines(tmp_path / "a.jsonl", [{"Question": "[red]\x1b[2J?", "answer": "a #### 4"}, {"Question": "b", "answer": ""}])
+    out = cli("data", path, "--model", tiny_model).out
+    assert all(part in out for part in ("Question", "1 row with no gold (line 2)", "[red]\\x1b[2J?\nPlease reason"))
+    assert json.loads(cli("data", path, "--json").out) == {"problem_id": 0, "problem": "[red]\x1b[2J?", "gold": "4"}
+
+
+@pytest.mark.parametrize("variant", [{}, {"model": "Qwen/Qwen3-4B-Base", "rule": "grpo"}, {"rule": "maxrl"}, {"window": 1}, {"window": 50}])
+def test_the_training_recipe_is_the_papers(variant):
+    paper = {
+        "model": "Qwen/Qwen3-1.7B-Base", "rule": "curverl", "window": 10, "prompts": 256, "rollouts": 8, "steps": 1000,
+        "lr": 1e-6, "lr_decay": "none", "warmup_steps": 0, "weight_decay": 0.01, "grad_clip": 0.3, "kl": 0,
+        "entropy_bonus": 0, "max_prompt_tokens": 1024, "max_new_tokens": 4096, "truncated": "grade", "temperature": 1,
+        "top_p": 1, "grader": "math-verify", "loss_norm": "tokens",
+    } | variant  # fmt: skip
+    config = TrainConfig.load(ROOT / "recipes/paper.toml", out="o", **variant)
+    assert config.model_dump(include=set(paper)) == paper
+    assert HUB[config.data] == ("POLARIS-Project/Polaris-Dataset-53K", "train")
+
+
+def test_the_evaluation_recipe_is_the_papers():
+    config = EvalConfig.load(ROOT / "recipes/paper-eval.toml", model="m", out="o")
+    assert set(config.data) == HUB.keys() - {"polaris"}
+    assert (len(config.data), config.temperature, config.top_p, config.max_new_tokens, 64 in config.k) == (8, 0.6, 0.95, 4096, True)
+
+
+@pytest.mark.parametrize("page", ["method.md", "rules.md"])
+def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert any("assert" in block for block in blocks)
+    exec("\n".join(blocks), {})

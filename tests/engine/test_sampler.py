@@ -1,0 +1,112 @@
+import pytest
+import torch
+from scipy.stats import chisquare
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from benchmarks import plain, tiny
+from benchmarks.equivalence import REQUESTS, engine_for, sample, sampler_gap
+from curverl.engine import sampler as sampler_module
+from curverl.engine.choice import Chooser
+from curverl.engine.engine import Engine
+from curverl.engine.loading import find_endings
+from curverl.engine.plain import PlainSampler
+from curverl.engine.rollouts import Decoding, Request
+from curverl.engine.sampler import Pace, SharedPromptSampler
+
+
+def tokens(sampler, decoding, requests=REQUESTS):
+    return [rollout.tokens for rollout in sample(sampler, decoding, requests)]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_log_probabilities_are_those_of_the_stock_forward_pass(family, caplog):
+    engine = engine_for(family)
+    assert sampler_gap(engine) < 1e-5
+    assert engine.is_fast == (family != "lfm2") == ("plain, slower path" not in caplog.text)
+
+
+def test_an_adapter_is_folded_in_exactly():
+    assert sampler_gap(engine_for("qwen3", lora_rank=2)) < 1e-5
+
+
+def test_bf16_sampling_is_close():
+    assert 1e-5 < sampler_gap(engine_for("qwen3", precision="bf16")) < 0.1
+
+
+def test_a_model_whose_logits_we_would_get_wrong_takes_the_plain_path(monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "granite", tiny.FAMILIES["llama"] | {"logits_scaling": 4.0})
+    engine = engine_for("granite")
+    assert not engine.is_fast
+    assert sampler_gap(engine) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("decoding", [Decoding(24), Decoding(24, 0.3), Decoding(24, 0.7, 0.9, 9, 1.3)])
+def test_rollouts_do_not_depend_on_batching(family, decoding):
+    engine = engine_for(family)
+    network, endings, expected = engine.network, engine.endings, tokens(engine, decoding)
+    as_on_a_gpu = Pace(max_rows=16, burst=5, row_step=4, width_step=8)
+    for budget, pace in (1, None), (200, None), (400, as_on_a_gpu), (10_000, as_on_a_gpu):
+        assert tokens(SharedPromptSampler(network, endings, budget, pace), decoding) == expected
+    assert tokens(PlainSampler(network, endings, 100), decoding) == expected
+    assert tokens(engine, decoding, [Request(REQUESTS[2].prompt, REQUESTS[2].key, [3])]) == [expected[13]]
+
+
+def test_greedy_decoding_with_a_penalty_equals_generate():
+    engine = engine_for("llama")
+    ours = tokens(engine, Decoding(20, temperature=0, repetition_penalty=1.5), [Request([5, 6, 7], (0,), [0])])
+    assert ours == plain.generate(engine.model, [[5, 6, 7]], 20, do_sample=False, repetition_penalty=1.5)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_the_checkpoints_suggestions_are_ignored(family):
+    engine = engine_for(family)
+    expected = tokens(engine, Decoding(8))
+    engine.model.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=3.0)
+    assert tokens(engine, Decoding(8)) == expected
+
+
+def test_tokens_are_drawn_with_their_probabilities():
+    logits, chooser = torch.linspace(-1, 2, 37)[None], Chooser(Decoding(1, 0.7), 37)
+    streams = [chooser.stream(REQUESTS[0], index) for index in range(20_000)]
+    drawn, _ = chooser.choose(logits.expand(20_000, -1), chooser.noise(streams, 1)[0], None)
+    assert chisquare(drawn.bincount(minlength=37), 20_000 * (logits[0].double() / 0.7).softmax(0)).pvalue > 0.001
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.95), (0, 0.2), (50, 1.0), (50, 0.8)])
+def test_truncation_keeps_what_transformers_keeps(top_k, top_p):
+    logits = torch.randn(6, 1000, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 7)[:, None]
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 1000)(None, logits))
+    assert torch.equal(Chooser(Decoding(1, 1, top_p, top_k), 1000).truncate(logits.softmax(-1)) > 0, expected.isfinite())
+
+
+def test_text_keeps_its_stop_string_and_loses_its_end_token():
+    engine = engine_for("llama")
+    free = sample(engine, Decoding(24))
+    stop = next(rollout.text[2:4] for rollout in free if len(rollout.text) > 8 and "<" not in rollout.text)
+    for whole, stopped in zip(free, sample(engine, Decoding(24, stop=(stop,))), strict=True):
+        assert "<end>" not in whole.text
+        assert whole.truncated == (whole.tokens[-1] != 0)
+        assert stopped.text == "".join(whole.text.partition(stop)[:2])
+    assert {rollout.truncated for rollout in free} == {True, False}
+
+
+def test_a_model_stops_as_its_template_and_generation_config_say():
+    model = tiny.model()
+    model.generation_config.update(eos_token_id=[0, 9], stop_strings="</s>")
+    endings = find_endings(model, tiny.tokenizer(chat_template=tiny.CHAT))
+    assert (endings.end_tokens, endings.model_stop) == ({0, 1, 9}, ("</s>",))
+
+
+def test_out_of_memory_retries_smaller_with_the_same_rollouts(monkeypatch, caplog):
+    engine: Engine = engine_for("llama")
+    expected, real = tokens(engine, Decoding(24)), sampler_module._Batch.decode
+
+    def greedy(batch):
+        if batch.capacity > 6 and any(row and len(row.rollout.tokens) > 12 for row in batch.rows):
+            torch.empty(1 << 50)
+        return real(batch)
+
+    monkeypatch.setattr(sampler_module._Batch, "decode", greedy)
+    assert tokens(engine, Decoding(24)) == expected
+    assert "--sample-budget" in caplog.text

@@ -1,0 +1,69 @@
+import csv
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import curverl
+from tests.helpers import GRADERS, write_lines
+
+MARKUP = "</pre><script>document.title='ran'</script><img src=x>"
+NAME = "=a_b&c%$x^{|<i>"
+CHARTS = {"pass-at-k", "plane", "spectrum", "reward", "useful-groups", "length", "entropy", "grad-norm", "evaluations", "pass-rates", "weights"}
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    data = write_lines(folder / f"{NAME}.jsonl", [{"problem": f"{n} {MARKUP}", "answer": MARKUP} for n in range(4)])
+    settings = {"steps": 4, "prompts": 4, "max_new_tokens": 3, "lr": 1e-2, "grader": f"{GRADERS}:low_digit"}
+    return curverl.train(settings, model=tiny_model, data=data, out=folder / NAME, eval={"data": data, "every": 2})
+
+
+def test_the_page_draws_every_chart_offline_and_shows_markup_as_text(run):
+    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("no Chromium on the PATH")
+    requests, errors = [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser).new_page(viewport={"width": 380, "height": 800})
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", errors.append)
+        page.goto((run / "report.html").as_uri())
+        drawn = page.evaluate(
+            """() => Object.fromEntries([...document.querySelectorAll('figure')].map(figure => [figure.id,
+                figure.querySelector('svg').getBoundingClientRect().height > 100 &&
+                [...figure.querySelectorAll('image, path[clip-path]:not([style*="stroke-opacity"])')].length > 0]))"""
+        )
+        assert drawn == dict.fromkeys(CHARTS, True)
+        assert MARKUP in page.inner_text("pre.problem")
+        assert page.locator("script, img, i").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    assert [url[:5] for url in requests if not url.startswith("data:")] == ["file:"]
+    assert errors == []
+
+
+def test_exports_keep_names_as_text(run, cli, tmp_path):
+    assert cli("report", run, run / "evals/step-000002", "--out", tmp_path / "r.html", "--export", tmp_path).code == 0
+    with (tmp_path / "results.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert (rows[0]["model"], rows[0]["benchmark"], rows[1]["figure"]) == (f"'{NAME} before", f"'{NAME}", "pass@8")
+    assert r"=a\_b\&c\%\$x\textasciicircum{}\{\textbar{}\textless{}i" in (tmp_path / "results.tex").read_text()
+    assert r"\|\<i\>" in (tmp_path / "results.md").read_text()
+    assert {file.stem for file in tmp_path.glob("*.svg")} == CHARTS
+    assert f"{NAME} after" in "".join(ElementTree.parse(tmp_path / "plane.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_a_run_still_going_has_a_report(run, cli, tmp_path, rows):
+    going = shutil.copytree(run, tmp_path / "going", ignore=shutil.ignore_patterns("after", "evals", "eval.json"))
+    lines = (going / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (going / "metrics.jsonl").write_text("".join(lines[:rows]) + lines[rows][:30])
+    assert cli("report", going, "--out", tmp_path / "r.html").code == 0
+    assert f"has done {rows} of 4 steps" in (tmp_path / "r.html").read_text()
+
+
+def test_only_our_folders_and_html_names_are_taken(run, cli, tmp_path):
+    assert "not a run or evaluation folder" in cli("report", tmp_path, "--out", tmp_path / "r.html").err
+    assert ".html" in cli("report", run, "--out", run / "metrics.jsonl").err
