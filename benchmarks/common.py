@@ -27,7 +27,9 @@ def peak_gb():
 def in_fresh_process(module, *arguments):
     """The JSON that the module prints last. Each side gets a process, so that its peak memory is its own."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout.splitlines()[-1])
+    return json.loads(
+        subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout.splitlines()[-1]
+    )
 
 
 def machine():
@@ -57,4 +59,7 @@ def plain_math_verify(completion, gold):
     """The paper's reward, called in place."""
     from math_verify import parse, verify
 
-    return any(verify(parse(f"\\boxed{{{one}}}"), parse(completion)) for one in (gold if isinstance(gold, list) else [gold]))
+    return any(
+        verify(parse(f"\\boxed{{{one}}}"), parse(completion))
+        for one in (gold if isinstance(gold, list) else [gold])
+    )

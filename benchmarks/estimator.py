@@ -24,9 +24,13 @@ class PlainCurveRL:
         counts, weights = Counter(min(int(rate * (size + 1)), size) for rate in reference), {}
         for group, rate in rates.items():
             place = min(int(rate * (size + 1)), size)
-            weights[group] = counts[place] and counts[place] / sum(counts[lower] for lower in range(place + 1))
+            weights[group] = counts[place] and counts[place] / sum(
+                counts[lower] for lower in range(place + 1)
+            )
         self.window.append(inner)
-        return [weights[group] * (reward - rates[group]) for reward, group in zip(rewards, groups, strict=True)]
+        return [
+            weights[group] * (reward - rates[group]) for reward, group in zip(rewards, groups, strict=True)
+        ]
 
 
 def seconds(estimator, prompts):
@@ -43,7 +47,9 @@ def seconds(estimator, prompts):
 if __name__ == "__main__":
     plain = seconds(PlainCurveRL(10), 256)
     for reference in "histogram", "kde", "streaming":
-        small, medium, large = (seconds(Estimator(reference=reference), prompts) for prompts in (256, 12_500, 125_000))
+        small, medium, large = (
+            seconds(Estimator(reference=reference), prompts) for prompts in (256, 12_500, 125_000)
+        )
         print(
             f"{reference:10} 256 x 8: {1000 * small:.2f} ms, {plain / small:.1f}x the plain loop; "
             f"1,000,000 rows: {1000 * large:.0f} ms, {large / medium:.1f}x the time of 100,000"

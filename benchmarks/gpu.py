@@ -28,15 +28,28 @@ def check_equivalence(device):
     for family in "llama", "qwen3", "gpt2", "gemma2":
         for precision, tolerance in ("fp32", 1e-3), ("bf16", 0.15):
             engine = engine_for(family, device, precision)
-            gaps = sampler_gap(engine), gradient_gap(engine), gradient_gap(engine_for(family, device, precision, train_budget=8))
-            print(f"{family} in {precision}: sampler {gaps[0]:.1e}, gradient {gaps[1]:.1e}, with recomputation {gaps[2]:.1e}")
+            gaps = (
+                sampler_gap(engine),
+                gradient_gap(engine),
+                gradient_gap(engine_for(family, device, precision, train_budget=8)),
+            )
+            print(
+                f"{family} in {precision}: sampler {gaps[0]:.1e}, gradient {gaps[1]:.1e}, with recomputation {gaps[2]:.1e}"
+            )
             assert engine.is_fast
             assert max(gaps) < tolerance
 
 
 def our_step(engine, prompts, new_tokens):
-    rollouts = sample(engine, Decoding(new_tokens), [Request(prompt, (slot,), range(ROLLOUTS)) for slot, prompt in enumerate(prompts)])
-    groups, tokens = [Branches(prompt, []) for prompt in prompts], sum(len(rollout.tokens) for rollout in rollouts)
+    rollouts = sample(
+        engine,
+        Decoding(new_tokens),
+        [Request(prompt, (slot,), range(ROLLOUTS)) for slot, prompt in enumerate(prompts)],
+    )
+    groups, tokens = (
+        [Branches(prompt, []) for prompt in prompts],
+        sum(len(rollout.tokens) for rollout in rollouts),
+    )
     for rollout in rollouts:
         groups[rollout.request].completions.append(Completion(rollout.tokens, rollout.index % 2 - 0.5, 1))
     engine.run(groups, 1.0, Objective(tokens))
@@ -77,21 +90,40 @@ def main():
     if device == "cpu" and not rehearse:
         parser.error("PyTorch sees no GPU; --rehearse runs this code on the CPU")
     check_equivalence(device)
-    count, new_tokens, tokenizer = 2 if rehearse else 16, 8 if rehearse else 512, tiny.tokenizer(chat_template=tiny.CHAT)
+    count, new_tokens, tokenizer = (
+        2 if rehearse else 16,
+        8 if rehearse else 512,
+        tiny.tokenizer(chat_template=tiny.CHAT),
+    )
     with torch.device(device):
         model = tiny.model("qwen3", **({} if rehearse else QWEN3_1_7B))
     chats = [[{"role": "user", "content": f"{n} " + "x" * 200}] for n in range(count)]
-    prompts = [tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)) for chat in chats]
+    prompts = [
+        tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+        for chat in chats
+    ]
     engine, adamw = Engine(model, tokenizer, "bf16"), torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    ours, theirs = (seconds_a_token(step, engine, adamw, prompts, new_tokens) for step in (our_step, plain_step))
-    print(f"{device}, {count} x {ROLLOUTS} x {new_tokens}: {1000 * ours:.3f} ms a token, {theirs / ours:.2f}x generate and a padded backward pass")
+    ours, theirs = (
+        seconds_a_token(step, engine, adamw, prompts, new_tokens) for step in (our_step, plain_step)
+    )
+    print(
+        f"{device}, {count} x {ROLLOUTS} x {new_tokens}: {1000 * ours:.3f} ms a token, {theirs / ours:.2f}x generate and a padded backward pass"
+    )
     if find_spec("trl"):
         from benchmarks.trl_step import trl_step
 
         with tempfile.TemporaryDirectory() as folder:
             model.cpu().save_pretrained(folder)
             del engine, adamw
-            trl = trl_step(folder, chats, rollouts=ROLLOUTS, new_tokens=new_tokens, precision="bf16", device=device, tokenizer=tokenizer)
+            trl = trl_step(
+                folder,
+                chats,
+                rollouts=ROLLOUTS,
+                new_tokens=new_tokens,
+                precision="bf16",
+                device=device,
+                tokenizer=tokenizer,
+            )
         print(f"{trl['seconds'] / trl['tokens'] / ours:.2f}x TRL without vLLM")
 
 

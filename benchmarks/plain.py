@@ -18,7 +18,13 @@ def padded_logprobs(model, pairs, temperature=1.0):
 
 def gradients(model):
     """As one vector, after which the model has none."""
-    flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in model.parameters() if p.requires_grad])
+    flat = torch.cat(
+        [
+            (torch.zeros_like(p) if p.grad is None else p.grad).flatten()
+            for p in model.parameters()
+            if p.requires_grad
+        ]
+    )
     model.zero_grad()
     return flat
 
@@ -26,7 +32,11 @@ def gradients(model):
 def generate(model, prompts, new_tokens, **sampling):
     """Batched `model.generate`, left-padded. Returns each completion up to and with its end token."""
     rows = [torch.tensor(prompt) for prompt in prompts]
-    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(model.device)
-    output = model.generate(tokens.clamp_min(0), attention_mask=(tokens >= 0).long(), max_new_tokens=new_tokens, **sampling)
+    tokens = torch.nn.utils.rnn.pad_sequence(
+        rows, batch_first=True, padding_value=-1, padding_side="left"
+    ).to(model.device)
+    output = model.generate(
+        tokens.clamp_min(0), attention_mask=(tokens >= 0).long(), max_new_tokens=new_tokens, **sampling
+    )
     end = model.generation_config.eos_token_id
     return [row[: row.index(end) + 1] if end in row else row for row in output[:, tokens.shape[1] :].tolist()]

@@ -16,7 +16,10 @@ def write(path, count):
     import pyarrow
     import pyarrow.parquet
 
-    rows = [{"problem": f"Let n = {n}. " + "Find the least k, given that {k} divides n. " * 6, "answer": f"{n}/7"} for n in range(count)]
+    rows = [
+        {"problem": f"Let n = {n}. " + "Find the least k, given that {k} divides n. " * 6, "answer": f"{n}/7"}
+        for n in range(count)
+    ]
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     elif path.suffix == ".csv":
@@ -42,4 +45,6 @@ elif __name__ == "__main__":
                 write(path := Path(folder) / f"{count}{suffix}", count)
                 measured.append(in_fresh_process("benchmarks.reading", path))
         (seconds, megabytes), (more_seconds, more_megabytes) = measured
-        print(f"{suffix:9}{seconds:.2f} s to {more_seconds:.1f} s ({more_seconds / seconds:.1f}x), {megabytes:.0f} MB to {more_megabytes:.0f} MB ({more_megabytes / megabytes:.1f}x)")
+        print(
+            f"{suffix:9}{seconds:.2f} s to {more_seconds:.1f} s ({more_seconds / seconds:.1f}x), {megabytes:.0f} MB to {more_megabytes:.0f} MB ({more_megabytes / megabytes:.1f}x)"
+        )

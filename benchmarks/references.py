@@ -31,7 +31,9 @@ def deviation(rule, random, **options):
     """The total variation between the prompt distributions w(p) and w(G(p)) G'(p). Invariance makes it 0."""
     rates = random.beta(2, 2, 50_000)
     moved, slope = np.expm1(2 * rates) / np.expm1(2), 2 * np.exp(2 * rates) / np.expm1(2)
-    before, after = (Estimator(rule, **options)._weights(Groups.of_rates(p, ROLLOUTS)) for p in (rates, moved))
+    before, after = (
+        Estimator(rule, **options)._weights(Groups.of_rates(p, ROLLOUTS)) for p in (rates, moved)
+    )
     return np.abs(before / before.sum() - after * slope / (after * slope).sum()).sum() / 2
 
 
@@ -40,6 +42,13 @@ if __name__ == "__main__":
     print("| prompts a step | when |", " | ".join(REFERENCES), "|\n|---|---|---|---|---|")
     for prompts in 8, 32, 256:
         for after_jump, when in (0, "steady"), (3, "3 steps after a jump"):
-            errors = [np.mean([error(reference, prompts, after_jump, random) for _ in range(TRIALS)]) for reference in REFERENCES]
+            errors = [
+                np.mean([error(reference, prompts, after_jump, random) for _ in range(TRIALS)])
+                for reference in REFERENCES
+            ]
             print(f"| {prompts} | {when} |", " | ".join(f"{value:.3f}" for value in errors), "|")
-    print("Deviation from invariance:", *(f"{name} {deviation('curverl', random, reference=name):.3f}," for name in REFERENCES), *(f"{name} {deviation(name, random):.3f}" for name in ("grpo", "maxrl")))
+    print(
+        "Deviation from invariance:",
+        *(f"{name} {deviation('curverl', random, reference=name):.3f}," for name in REFERENCES),
+        *(f"{name} {deviation(name, random):.3f}" for name in ("grpo", "maxrl")),
+    )

@@ -22,14 +22,34 @@ def one_step(options):
         folder = Path(name)
         # Every word is a character of its own. The end token is one among 152,000, so responses run to their limit.
         words = [chr(0x20000 + number) for number in range(options.vocabulary - 2)]
-        narrow = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+        narrow = {
+            "hidden_size": 16,
+            "intermediate_size": 32,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+            "head_dim": 8,
+        }
         tiny.save(folder / "model", "qwen3", words, **narrow)
         rows = [{"problem": "".join(words[n : n + 1024]), "answer": "flip"} for n in range(options.prompts)]
         jsonl.append(folder / "data.jsonl", rows)
-        settings = {key: getattr(options, key) for key in ("prompts", "rollouts")} | {"max_new_tokens": options.new_tokens, "steps": 1}
-        settings |= {"grader": f"{Path(__file__).with_name('coin.py')}:flip", "entropy_bonus": options.entropy_bonus, "instruction": "", "rule": "grpo"}
-        settings |= {"sample_budget": 8 * (options.rollouts * options.new_tokens + 1024), "train_budget": 4096, "precision": "fp32"}
-        (row,) = Run(curverl.train(settings, model=folder / "model", data=folder / "data.jsonl", out=folder / "run")).rows("metrics.jsonl")
+        settings = {key: getattr(options, key) for key in ("prompts", "rollouts")} | {
+            "max_new_tokens": options.new_tokens,
+            "steps": 1,
+        }
+        settings |= {
+            "grader": f"{Path(__file__).with_name('coin.py')}:flip",
+            "entropy_bonus": options.entropy_bonus,
+            "instruction": "",
+            "rule": "grpo",
+        }
+        settings |= {
+            "sample_budget": 8 * (options.rollouts * options.new_tokens + 1024),
+            "train_budget": 4096,
+            "precision": "fp32",
+        }
+        (row,) = Run(
+            curverl.train(settings, model=folder / "model", data=folder / "data.jsonl", out=folder / "run")
+        ).rows("metrics.jsonl")
     print(json.dumps(row | {"gb": peak_gb()}))
 
 
@@ -46,4 +66,7 @@ if __name__ == "__main__":
     else:
         for prompts in 8, 80:
             row = in_fresh_process("benchmarks.scaling", *sys.argv[1:], "--prompts", prompts)
-            print(f"{prompts} prompts: {row['step_seconds']:.0f} s, {row['tokens']} tokens, {row['trained_tokens']} trained on, peak {row['gb']:.2f} GB", flush=True)
+            print(
+                f"{prompts} prompts: {row['step_seconds']:.0f} s, {row['tokens']} tokens, {row['trained_tokens']} trained on, peak {row['gb']:.2f} GB",
+                flush=True,
+            )

@@ -32,14 +32,18 @@ def operations(network, groups, trained_weights):
         stem, lengths = len(group.prompt.tokens) - 1, [len(g.rollout.tokens) for g in group.members]
         linear = 2 * body * stem + 2 * (body + head) * sum(lengths)
         pairs = stem**2 / 2 + sum(n * stem + n**2 / 2 for n in lengths)
-        total += linear * (1 + group.has_gradient * (2 + trained_weights)) + attention * pairs * (1 + 3 * group.has_gradient)
+        total += linear * (1 + group.has_gradient * (2 + trained_weights)) + attention * pairs * (
+            1 + 3 * group.has_gradient
+        )
     return total
 
 
 def our_step(options, problems, every):
     """Every `every`-th prompt gets the coin, and the rest the reward 0."""
     with tempfile.TemporaryDirectory() as folder:
-        rows = [{"problem": p.text, "answer": "none" if i % every else "flip"} for i, p in enumerate(problems)]
+        rows = [
+            {"problem": p.text, "answer": "none" if i % every else "flip"} for i, p in enumerate(problems)
+        ]
         jsonl.append(data := Path(folder) / "problems.jsonl", rows)
         config = TrainConfig.load(
             model=options.model, data=data, out=f"{folder}/run", grader=COIN, prompts=len(rows), steps=3, rule="grpo",
@@ -55,7 +59,9 @@ def our_step(options, problems, every):
             vars(collector)["collect"] = lambda step: drawn.extend(collect(step)) or drawn
             row = trainer._train_step(2)
             work = operations(trainer.policy.engine.network, drawn, not options.lora_rank)
-    return {"seconds": row["step_seconds"], "operations": work} | {key: row[key] for key in ("tokens", "useful_groups", "sample_seconds", "gradient_seconds")}
+    return {"seconds": row["step_seconds"], "operations": work} | {
+        key: row[key] for key in ("tokens", "useful_groups", "sample_seconds", "gradient_seconds")
+    }
 
 
 def one_side(options):
@@ -65,7 +71,14 @@ def one_side(options):
         from benchmarks.trl_step import trl_step
 
         chats = [messages(problem, config) for problem in problems]
-        result = trl_step(options.model, chats, rollouts=8, new_tokens=options.new_tokens, precision=options.precision, lora_rank=options.lora_rank)
+        result = trl_step(
+            options.model,
+            chats,
+            rollouts=8,
+            new_tokens=options.new_tokens,
+            precision=options.precision,
+            lora_rank=options.lora_rank,
+        )
     else:
         result = our_step(options, problems, every=2 if options.side == "half" else 1)
     print(json.dumps(result | {"gb": peak_gb()}))
@@ -78,14 +91,21 @@ def main():
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--new-tokens", type=int, default=192)
     parser.add_argument("--lora-rank", type=int, default=0)
-    parser.add_argument("--precision", default="auto", help="of both sides; auto takes the faster on this CPU")
-    parser.add_argument("--sides", default="trl,all,half", help="TRL, and ours with a gradient in all or half the groups")
+    parser.add_argument(
+        "--precision", default="auto", help="of both sides; auto takes the faster on this CPU"
+    )
+    parser.add_argument(
+        "--sides", default="trl,all,half", help="TRL, and ours with a gradient in all or half the groups"
+    )
     parser.add_argument("--side", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         return one_side(options)
     precision, trl = choose_precision(options.precision, torch.device("cpu")), None
-    print(f"{machine()}, {precision}; {options.prompts} prompts x 8 rollouts x {options.new_tokens} tokens, LoRA rank {options.lora_rank}", flush=True)
+    print(
+        f"{machine()}, {precision}; {options.prompts} prompts x 8 rollouts x {options.new_tokens} tokens, LoRA rank {options.lora_rank}",
+        flush=True,
+    )
     for side in options.sides.split(","):
         limit = matmul_limit(DTYPES[precision])
         r = in_fresh_process("benchmarks.step", *sys.argv[1:], "--precision", precision, "--side", side)

@@ -53,7 +53,9 @@ def trl_step(model, chats, *, rollouts, new_tokens, precision, lora_rank=0, devi
             ),
             train_dataset=Dataset.from_dict({"prompt": warm_up + chats}),
             processing_class=tokenizer,
-            peft_config=LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear") if lora_rank else None,
+            peft_config=LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+            if lora_rank
+            else None,
             callbacks=[Clock()],
         )
         trainer.train()

@@ -16,6 +16,13 @@ if __name__ == "__main__":
         rewards = torch.zeros(prompts * rollouts, TOKENS)
         rewards[:, -1] = (torch.rand(prompts, rollouts) < torch.rand(prompts, 1)).flatten()
         uids = np.repeat(np.array([str(uuid.uuid4()) for _ in range(prompts)], dtype=object), rollouts)
-        data = DataProto.from_dict({"token_level_rewards": rewards, "response_mask": torch.ones_like(rewards, dtype=torch.long)}, {"uid": uids})
-        theirs, ours = (fastest(lambda: compute_advantage(data, rule, config={}), 5) for rule in ("grpo", "curverl"))  # noqa: B023
-        print(f"{prompts} x {rollouts}: verl's GRPO {1000 * theirs:.1f} ms, curverl {1000 * ours:.1f} ms: {theirs / ours:.1f}x")
+        data = DataProto.from_dict(
+            {"token_level_rewards": rewards, "response_mask": torch.ones_like(rewards, dtype=torch.long)},
+            {"uid": uids},
+        )
+        theirs, ours = (
+            fastest(lambda: compute_advantage(data, rule, config={}), 5) for rule in ("grpo", "curverl")
+        )  # noqa: B023
+        print(
+            f"{prompts} x {rollouts}: verl's GRPO {1000 * theirs:.1f} ms, curverl {1000 * ours:.1f} ms: {theirs / ours:.1f}x"
+        )

@@ -13,7 +13,9 @@ if __name__ == "__main__":
     parser.add_argument("rung", choices=["bandit", "bandit_sgd", "tiny", "smol"])
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, of one thread each")
-    parser.add_argument("--search-only", action="store_true", help="stop before the problems and seeds that are reported")
+    parser.add_argument(
+        "--search-only", action="store_true", help="stop before the problems and seeds that are reported"
+    )
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     study = Study(import_module(f"study.{options.rung}").RUNG, options.out / options.rung, options.jobs)

@@ -7,7 +7,7 @@ import numpy as np
 from curverl import Estimator
 from curverl.weighting.kernel import Kernel
 from curverl.weighting.selection import Drawing, Selector
-from study.protocol import _RULES, OPTIONS, RULES, Rung, result
+from study.protocol import _RULES, OPTIONS, RULES, Rung, plus, result
 
 CLASSES, WIDTH, PROMPTS, ROLLOUTS = 200, 32, 256, 8
 
@@ -20,8 +20,12 @@ def world(split):
 
     def problems(count):
         labels = random.choice(CLASSES, count, p=shares / shares.sum())
-        contexts = centres[labels] + random.uniform(0.1, 0.55, (count, 1)) * random.normal(size=(count, WIDTH))  # graded noise
-        return (contexts / np.linalg.norm(contexts, axis=1, keepdims=True) * WIDTH**0.5).astype(np.float32), labels
+        contexts = centres[labels] + random.uniform(0.1, 0.55, (count, 1)) * random.normal(
+            size=(count, WIDTH)
+        )  # graded noise
+        return (contexts / np.linalg.norm(contexts, axis=1, keepdims=True) * WIDTH**0.5).astype(
+            np.float32
+        ), labels
 
     start = 1.3 * (centres + random.normal(size=centres.shape) / WIDTH**0.5)
     return problems(8192), problems(2048), start.T.astype(np.float32)
@@ -53,9 +57,13 @@ def adam():
 def run(folder, scratch, settings, split, optimiser=adam):
     (contexts, labels), unseen, weights = world(split)
     seed, direction, history = settings["seed"], optimiser(), []
-    estimator = Estimator(settings.get("rule", "curverl"), settings.get("window", 10), **settings.get("rule_options", {}))
+    estimator = Estimator(
+        settings.get("rule", "curverl"), settings.get("window", 10), **settings.get("rule_options", {})
+    )
     kernel = Kernel.of_embeddings(contexts, seed) if "kernel" in settings else None
-    drawing = Drawing(settings.get("prompt_sampling", False), curriculum_steps=settings["curriculum_steps"], kernel=kernel)
+    drawing = Drawing(
+        settings.get("prompt_sampling", False), curriculum_steps=settings["curriculum_steps"], kernel=kernel
+    )
     selector, random = Selector(estimator, len(labels), ROLLOUTS, seed, drawing), np.random.default_rng(seed)
     for step in range(1, settings["steps"] + 1):
         prompts = selector.draw(PROMPTS)
@@ -63,28 +71,44 @@ def run(folder, scratch, settings, split, optimiser=adam):
         actions = draw(chances, ROLLOUTS, random)
         preview = selector.advance(prompts, actions % CLASSES == labels[prompts, None])
         pulls = np.bincount(actions.ravel(), preview.advantages.ravel(), chances.size).reshape(chances.shape)
-        gradient = contexts[prompts].T @ (pulls - preview.advantages.sum(1, keepdims=True) * chances).astype(np.float32) / actions.size
+        gradient = (
+            contexts[prompts].T
+            @ (pulls - preview.advantages.sum(1, keepdims=True) * chances).astype(np.float32)
+            / actions.size
+        )
         weights = weights + settings["lr"] * direction(gradient, step)
-        history.append((preview.useful.mean(), -np.log(chances.ravel()[actions]).mean(), np.linalg.norm(gradient)))
+        history.append(
+            (preview.useful.mean(), -np.log(chances.ravel()[actions]).mean(), np.linalg.norm(gradient))
+        )
     return result(evaluate(weights, *unseen, seed), *np.array(history).reshape(-1, 3).T)
 
 
 def evaluate(weights, contexts, labels, seed):
     """pass@k is exact. The other two figures are of 64 samples."""
     chances, rows = policy(weights, contexts), np.arange(len(labels))
-    votes = np.bincount(draw(chances, 64, np.random.default_rng([seed, 1])).ravel(), minlength=chances.size).reshape(chances.shape)
+    votes = np.bincount(
+        draw(chances, 64, np.random.default_rng([seed, 1])).ravel(), minlength=chances.size
+    ).reshape(chances.shape)
     winners, rates = votes == votes.max(1, keepdims=True), chances[rows, labels].astype(np.float64)
-    return {"pass@1": rates, "pass@64": 1 - (1 - rates) ** 64, "majority@64": winners[rows, labels] / winners.sum(1), "never_solved": 1.0 * (votes[rows, labels] == 0)}
+    return {
+        "pass@1": rates,
+        "pass@64": 1 - (1 - rates) ** 64,
+        "majority@64": winners[rows, labels] / winners.sum(1),
+        "never_solved": 1.0 * (votes[rows, labels] == 0),
+    }
 
 
 def nothing(folder):
     pass
 
 
-def plus(alpha, push):
-    return {f"plus with alpha {alpha}, push {push}": {"rule": "curverl-plus", "rule_options": {"alpha": alpha, "push": push}}}
-
-
-_MORE = {"p^-3": {"rule": f"{_RULES}:power_3"}, "prompt sampling and kernel, half the rollouts": {"prompt_sampling": True, "kernel": "policy", "share": 0.5}}
-_MORE |= plus(0, 1) | plus(0, 2) | plus(-0.5, 0) | plus(-0.5, 2) | plus(-1, 1)
+_MORE = {
+    "p^-3": {"rule": f"{_RULES}:power_3"},
+    "prompt sampling and kernel, half the rollouts": {
+        "prompt_sampling": True,
+        "kernel": "policy",
+        "share": 0.5,
+    },
+}
+_MORE |= plus(0, 1) | plus(0, 2) | plus(-0.5, 0) | plus(-0.5, 2) | plus(-1, 1) | plus(-0.25, 2)
 RUNG = Rung(RULES | OPTIONS | _MORE, (0.01, 0.02, 0.04, 0.08), range(100, 102), range(8), 300, nothing, run)

@@ -39,6 +39,11 @@ OPTIONS = {
 }
 
 
+def plus(alpha, push):
+    options = {"alpha": alpha, "push": push}
+    return {f"plus with alpha {alpha}, push {push}": {"rule": "curverl-plus", "rule_options": options}}
+
+
 class Job(NamedTuple):
     variant: str
     lr: float
@@ -57,7 +62,9 @@ class Rung:
     run: Callable  # (folder, scratch folder, settings of `curverl train`, split) -> result
 
     def settings(self, job):
-        settings = {"steps": 0} if job.variant == "start" else {"steps": self.steps, **self.variants[job.variant]}
+        settings = (
+            {"steps": 0} if job.variant == "start" else {"steps": self.steps, **self.variants[job.variant]}
+        )
         settings["steps"] = round(settings["steps"] * settings.pop("share", 1))
         settings["curriculum_steps"] = round(settings.pop("curriculum", 0) * self.steps)
         return settings | {"lr": job.lr, "seed": job.seed}
@@ -66,8 +73,19 @@ class Rung:
 def result(problems, useful, entropy, norms):
     """`problems` has each figure for each problem. The rest has an entry a step."""
     norms = np.array([norm for norm in norms if norm])
-    training = {"useful": np.mean(useful), "entropy": np.mean(entropy[-max(len(entropy) // 5, 1) :]), "roughness": np.abs(np.diff(norms)).mean() / norms.mean()} if len(norms) > 1 else {}
-    return {"problems": {figure: np.round(values, 5).tolist() for figure, values in problems.items()}, "training": {key: float(value) for key, value in training.items()}}
+    training = (
+        {
+            "useful": np.mean(useful),
+            "entropy": np.mean(entropy[-max(len(entropy) // 5, 1) :]),
+            "roughness": np.abs(np.diff(norms)).mean() / norms.mean(),
+        }
+        if len(norms) > 1
+        else {}
+    )
+    return {
+        "problems": {figure: np.round(values, 5).tolist() for figure, values in problems.items()},
+        "training": {key: float(value) for key, value in training.items()},
+    }
 
 
 def _work(rung, folder, job, file):
@@ -88,7 +106,9 @@ class Study:
         if missing := {path: job for job, path in paths.items() if not path.exists()}:
             with ProcessPoolExecutor(self.jobs, get_context("spawn")) as pool:
                 pool.submit(self.rung.prepare, self.folder).result()
-                for running in [pool.submit(_work, self.rung, self.folder, job, path) for path, job in missing.items()]:
+                for running in [
+                    pool.submit(_work, self.rung, self.folder, job, path) for path, job in missing.items()
+                ]:
                     running.result()
         return {job: jsonl.read_json(path) for job, path in paths.items()}
 
@@ -100,19 +120,31 @@ class Study:
     def search(self):
         """(variant, learning rate) -> mean pass@1 and pass@64 on the dev problems."""
         rung = self.rung
-        found = self.results([Job(v, lr, seed, "dev") for v in rung.variants for lr in rung.rates for seed in rung.dev_seeds])
+        found = self.results(
+            [Job(v, lr, seed, "dev") for v in rung.variants for lr in rung.rates for seed in rung.dev_seeds]
+        )
         return {
-            (v, lr): tuple(np.mean([found[Job(v, lr, seed, "dev")]["problems"][f] for seed in rung.dev_seeds]) for f in ("pass@1", "pass@64"))
+            (v, lr): tuple(
+                np.mean([found[Job(v, lr, seed, "dev")]["problems"][f] for seed in rung.dev_seeds])
+                for f in ("pass@1", "pass@64")
+            )
             for v in rung.variants
             for lr in rung.rates
         }
 
     def chosen_rate(self, variant):
-        """That with the best pass@1."""
-        return max(self.rung.rates, key=lambda lr: self.search[variant, lr][0])
+        """Of those within a point of the best pass@1, which is flat near its top, that with the best pass@64."""
+        scores = {lr: self.search[variant, lr] for lr in self.rung.rates}
+        best = max(first for first, _ in scores.values())
+        return max((lr for lr in scores if scores[lr][0] >= best - 0.01), key=lambda lr: scores[lr][1])
 
     def reported(self, rates):
         """variant -> a result for each seed, at the learning rate given for it."""
         seeds = self.rung.test_seeds
-        found = self.results([Job(variant, lr, seed, "test") for seed in seeds for variant, lr in rates.items()])
-        return {variant: [found[Job(variant, lr, seed, "test")] for seed in seeds] for variant, lr in rates.items()}
+        found = self.results(
+            [Job(variant, lr, seed, "test") for seed in seeds for variant, lr in rates.items()]
+        )
+        return {
+            variant: [found[Job(variant, lr, seed, "test")] for seed in seeds]
+            for variant, lr in rates.items()
+        }

@@ -26,13 +26,25 @@ def prepare(folder):
         tokenizer = AutoTokenizer.from_pretrained(RECIPE["model"])
         tokenizer.chat_template = None
         tokenizer.save_pretrained(partial)
-    training = {"data": "arithmetic", "grader": f"{__file__}:well_formed", "rule": "grpo", "prompts": 16, "steps": 5, "lr": 2e-5}
+    training = {
+        "data": "arithmetic",
+        "grader": f"{__file__}:well_formed",
+        "rule": "grpo",
+        "prompts": 16,
+        "steps": 5,
+        "lr": 2e-5,
+    }
     curverl.train(FORMAT | _ASKING | training, model=folder / "plain", out=folder / "start")
 
 
 def run(folder, scratch, settings, split):
-    asking, training = _ASKING | {"model": folder / "start/model"}, settings | {"data": "arithmetic", "limit": 96, "prompts": 12}
-    return train_and_score(scratch, asking, training, {"data": f"arithmetic-{split}", "limit": 48 if split == "dev" else 96})
+    asking, training = (
+        _ASKING | {"model": folder / "start/model"},
+        settings | {"data": "arithmetic", "limit": 96, "prompts": 12},
+    )
+    return train_and_score(
+        scratch, asking, training, {"data": f"arithmetic-{split}", "limit": 48 if split == "dev" else 96}
+    )
 
 
 RUNG = Rung(RULES, (5e-6, 2e-5), range(100, 101), range(3), 16, prepare, run)

@@ -16,7 +16,9 @@ def _markdown(head, rows):
 
 
 def _shown(figure, scale, digits):
-    return "{:+.{d}f} ({:+.{d}f}, {:+.{d}f})".format(*(scale * figure[key] for key in ("value", "low", "high")), d=digits)
+    return "{:+.{d}f} ({:+.{d}f}, {:+.{d}f})".format(
+        *(scale * figure[key] for key in ("value", "low", "high")), d=digits
+    )
 
 
 def _cells(own, other):
@@ -28,13 +30,21 @@ def _cells(own, other):
     cells = []
     for name in _FIGURES:
         values = table(own, "problems", name)
-        cells.append(_shown(paired_mean([values - table(other, "problems", name)]), 100, 1) if other else f"{100 * values.mean():.1f}")
+        cells.append(
+            _shown(paired_mean([values - table(other, "problems", name)]), 100, 1)
+            if other
+            else f"{100 * values.mean():.1f}"
+        )
     for name, scale in _TRAINING.items():
         digits = 1 if scale == 100 else 2
         if not all(result["training"] for result in [*own, *(other or ())]):
             cells.append("")
         elif other:
-            cells.append(_shown(over_seeds(table(own, "training", name) - table(other, "training", name)), scale, digits))
+            cells.append(
+                _shown(
+                    over_seeds(table(own, "training", name) - table(other, "training", name)), scale, digits
+                )
+            )
         else:
             cells.append(f"{scale * table(own, 'training', name).mean():.{digits}f}")
     return cells
@@ -45,9 +55,22 @@ def _frontier(study):
         rates = study.rung.rates
         for number, lr in enumerate(rates):
             points = [study.search[name, lr] for name in _POWERS if name in study.rung.variants]
-            axes.plot(*(100 * np.array(points).T), ".-", color="#999999", linewidth=1, label="p^-a, a line for each learning rate" if not number else None)
+            axes.plot(
+                *(100 * np.array(points).T),
+                ".-",
+                color="#999999",
+                linewidth=1,
+                label="p^-a, a line for each learning rate" if not number else None,
+            )
         for number, name in enumerate(["CurveRL", "curverl-plus", "MaxRL", "GRPO"]):
-            axes.plot(*(100 * np.array([study.search[name, lr] for lr in rates]).T), "o--", linewidth=0.7, markersize=4, color=colour(number), label=name)
+            axes.plot(
+                *(100 * np.array([study.search[name, lr] for lr in rates]).T),
+                "o--",
+                linewidth=0.7,
+                markersize=4,
+                color=colour(number),
+                label=name,
+            )
         axes.set(xlabel="pass@1 (%)", ylabel="pass@64 (%)")
 
     files.write_text(study.folder / "frontier.svg", draw("frontier", "", "", plot, 3.6).svg)
@@ -55,18 +78,39 @@ def _frontier(study):
 
 def write_tables(study, search_only):
     rung = study.rung
-    rows = [[v, *("{:.1f} / {:.1f}".format(*(100 * np.array(study.search[v, lr]))) for lr in rung.rates)] for v in rung.variants]
-    text = "Learning-rate search on the dev problems, as pass@1 / pass@64:\n\n" + _markdown(["", *map("{:g}".format, rung.rates)], rows)
+    rows = [
+        [v, *("{:.1f} / {:.1f}".format(*(100 * np.array(study.search[v, lr]))) for lr in rung.rates)]
+        for v in rung.variants
+    ]
+    text = "Learning-rate search on the dev problems, as pass@1 / pass@64:\n\n" + _markdown(
+        ["", *map("{:g}".format, rung.rates)], rows
+    )
     if "p^-2" in rung.variants:
         _frontier(study)
     if not search_only:
         rates = {"start": 0} | {variant: study.chosen_rate(variant) for variant in rung.variants}
         results = study.reported(rates)
-        head = ["", "lr", "pass@1", "pass@64", "majority@64", "never solved", "groups with a gradient", "entropy", "roughness"]
-        text += "\nMeans on the test problems:\n\n" + _markdown(head, [[v, f"{rates[v]:g}", *_cells(results[v], None)] for v in rates])
+        head = [
+            "",
+            "lr",
+            "pass@1",
+            "pass@64",
+            "majority@64",
+            "never solved",
+            "groups with a gradient",
+            "entropy",
+            "roughness",
+        ]
+        text += "\nMeans on the test problems:\n\n" + _markdown(
+            head, [[v, f"{rates[v]:g}", *_cells(results[v], None)] for v in rates]
+        )
         for base in "MaxRL", "CurveRL":
             if base in results:
-                rows = [[v, f"{rates[v]:g}", *_cells(results[v], results[base])] for v in rung.variants if v != base]
+                rows = [
+                    [v, f"{rates[v]:g}", *_cells(results[v], results[base])]
+                    for v in rung.variants
+                    if v != base
+                ]
                 text += f"\nLess {base}, with 95% paired intervals:\n\n" + _markdown(head, rows)
     files.write_text(study.folder / "results.md", text)
     return text

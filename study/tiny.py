@@ -7,7 +7,7 @@ import torch
 from benchmarks import tiny
 from curverl import files, jsonl
 from study.language import train_and_score
-from study.protocol import OPTIONS, RULES, Rung
+from study.protocol import OPTIONS, RULES, Rung, plus
 
 # The tokenizer drops other characters, so of the prefix below the model sees "{". The plus is a letter, so that
 # repeating the problem is no answer.
@@ -37,14 +37,29 @@ def prepare(folder):
             jsonl.append(partial, list(rows.values()))
 
     tokenizer = tiny.tokenizer(ALPHABET)
-    model = tiny.model(vocab_size=len(tokenizer), hidden_size=64, intermediate_size=192, num_key_value_heads=4, initializer_range=0.05)
+    model = tiny.model(
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=192,
+        num_key_value_heads=4,
+        initializer_range=0.05,
+    )
     adamw, pass_rate = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.98)), 0
     while pass_rate < _PRETRAINED_TO:
         rows = [row for row in (_sum(chooser) for _ in range(128)) if row["problem"] not in held_out]
-        batch = tokenizer([f"{row['problem']}{{{row['answer']}}}" for row in rows], padding=True, return_tensors="pt")
+        batch = tokenizer(
+            [f"{row['problem']}{{{row['answer']}}}" for row in rows], padding=True, return_tensors="pt"
+        )
         tokens = batch["input_ids"]
-        is_answer = ((tokens == tokenizer.convert_tokens_to_ids("{")).cumsum(1)[:, :-1] > 0) * batch["attention_mask"][:, 1:]
-        losses = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.mT, tokens[:, 1:], reduction="none") * is_answer
+        is_answer = ((tokens == tokenizer.convert_tokens_to_ids("{")).cumsum(1)[:, :-1] > 0) * batch[
+            "attention_mask"
+        ][:, 1:]
+        losses = (
+            torch.nn.functional.cross_entropy(
+                model(tokens[:, :-1]).logits.mT, tokens[:, 1:], reduction="none"
+            )
+            * is_answer
+        )
         losses.sum(1).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         adamw.step()
@@ -56,9 +71,19 @@ def prepare(folder):
 
 
 def run(folder, scratch, settings, split):
-    asking = {"model": folder / "start", "response_prefix": "\\boxed{", "max_new_tokens": 6, "precision": "fp32"}
-    training = settings | {"data": folder / "train.jsonl", "prompts": 32} | ({"difficulty_column": "digits"} if settings["curriculum_steps"] else {})
+    asking = {
+        "model": folder / "start",
+        "response_prefix": "\\boxed{",
+        "max_new_tokens": 6,
+        "precision": "fp32",
+    }
+    training = (
+        settings
+        | {"data": folder / "train.jsonl", "prompts": 32}
+        | ({"difficulty_column": "digits"} if settings["curriculum_steps"] else {})
+    )
     return train_and_score(scratch, asking, training, {"data": folder / f"{split}.jsonl"})
 
 
-RUNG = Rung(RULES | OPTIONS, (1e-4, 3e-4, 1e-3), range(100, 101), range(5), 80, prepare, run)
+_VARIANTS = {name: settings for name, settings in (RULES | OPTIONS).items() if name != "p^-2"} | plus(0, 2)
+RUNG = Rung(_VARIANTS, (5e-5, 1.5e-4, 4.5e-4), range(100, 101), range(5), 50, prepare, run)

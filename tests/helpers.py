@@ -28,7 +28,10 @@ def write_lines(path, rows):
 
 
 def flags(settings):
-    return [f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}") for key, value in settings.items()]
+    return [
+        f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for key, value in settings.items()
+    ]
 
 
 def weights(folder):
@@ -51,7 +54,13 @@ def untimed(folder):
 
 
 def start(*arguments, processes=1):
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     command = [sys.executable, *(launcher if processes > 1 else []), *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=ROOT)
 

@@ -43,7 +43,9 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         reason = error.strerror or error
-        raise UserError(f"cannot write {path}: {reason}. Free some space or fix the path, then run the command again") from None
+        raise UserError(
+            f"cannot write {path}: {reason}. Free some space or fix the path, then run the command again"
+        ) from None
 
 
 @contextmanager

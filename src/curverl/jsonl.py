@@ -33,7 +33,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
 def lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise UserError(f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row")
+            raise UserError(
+                f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row"
+            )
         yield line
 
 
@@ -51,7 +53,9 @@ def parse(text: str, where: object) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         nested = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
-        if not (level := [child for children in nested for child in children if isinstance(child, dict | list)]):
+        if not (
+            level := [child for children in nested for child in children if isinstance(child, dict | list)]
+        ):
             return value
     raise UserError(f"{where}: {too_deep}")
 

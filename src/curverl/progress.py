@@ -21,15 +21,26 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], 
     """Yields what to call, with a remark, after each unit of work. Silent unless `curverl` logs at INFO."""
     start = shown = time.monotonic()
     count = done
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[remark]}", markup=False)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[remark]}", markup=False),
+    )
     is_live = console.is_terminal and log.isEnabledFor(logging.INFO)
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) if is_live else nullcontext() as bar:
+    with (
+        Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        if is_live
+        else nullcontext() as bar
+    ):
         task = bar.add_task(title, total=total, completed=done, remark="") if bar else None
 
         def advance(remark: str) -> None:
             nonlocal count, shown
             count, now = count + 1, time.monotonic()
-            remark = f"{remark}, {timedelta(seconds=round((now - start) / (count - done) * (total - count)))} left"
+            remark = (
+                f"{remark}, {timedelta(seconds=round((now - start) / (count - done) * (total - count)))} left"
+            )
             if bar and task is not None:
                 bar.update(task, completed=count, remark=remark)
             elif now - shown >= _SECONDS_BETWEEN_LINES or count == total:

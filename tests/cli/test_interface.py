@@ -14,7 +14,17 @@ from tests.helpers import ROOT, write_lines
 
 
 def test_the_public_interface_is_what_was_released():
-    assert set(curverl.__all__) == {"Estimator", "EvalConfig", "Rule", "TrainConfig", "evaluate", "grade", "pass_at_k", "theory", "train"}
+    assert set(curverl.__all__) == {
+        "Estimator",
+        "EvalConfig",
+        "Rule",
+        "TrainConfig",
+        "evaluate",
+        "grade",
+        "pass_at_k",
+        "theory",
+        "train",
+    }
     signatures = {
         curverl.Estimator: "rule window binarize options",
         curverl.Estimator.step: "self rewards groups mask",
@@ -24,7 +34,9 @@ def test_the_public_interface_is_what_was_released():
         curverl.train: "config settings",
         curverl.evaluate: "config settings",
     }
-    assert {function: " ".join(inspect.signature(function).parameters) for function in signatures} == signatures
+    assert {
+        function: " ".join(inspect.signature(function).parameters) for function in signatures
+    } == signatures
 
 
 @pytest.mark.parametrize("command", _COMMANDS)
@@ -52,7 +64,10 @@ def test_scoring_and_reporting_load_no_torch(tmp_path):
         (["trian"], "did you mean 'train'"),
         (["train", "--step", "3"], "did you mean '--steps'"),
         (["train", "--model", "m", "--data", "d"], "--out is required"),
-        (["train", "--model", "m", "--data", "d", "--out", "o", "--lr", "fast"], "--lr: Input should be a valid number"),
+        (
+            ["train", "--model", "m", "--data", "d", "--out", "o", "--lr", "fast"],
+            "--lr: Input should be a valid number",
+        ),
         (["train", "--config", "missing.toml"], "missing.toml cannot be read"),
         (["data", "aime2025"], "did you mean 'aime25'"),
     ],
@@ -64,7 +79,12 @@ def test_a_mistake_exits_2_with_the_fix(cli, arguments, message):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("rollout = 4", "did you mean 'rollouts'"), ("[eval]\nsample = 4", "'eval.samples'"), ('response_prefix = "\\boxed{"', "single quotes"), ("steps = ", "line 4")],
+    [
+        ("rollout = 4", "did you mean 'rollouts'"),
+        ("[eval]\nsample = 4", "'eval.samples'"),
+        ('response_prefix = "\\boxed{"', "single quotes"),
+        ("steps = ", "line 4"),
+    ],
 )
 def test_a_bad_recipe_is_named(tmp_path, line, message):
     (tmp_path / "r.toml").write_text(f'model = "m"\ndata = "d"\nout = "o"\n{line}\n')
@@ -76,17 +96,35 @@ def test_flags_override_a_recipe_key_by_key(tmp_path):
     text = '\ufeffmodel = "m"\r\ndata = "d"\r\nout = "o"\r\nlr = 1\r\n[eval]\r\ndata = "a"\r\ntemperature = 0.1\r\n'
     (tmp_path / "r.toml").write_text(text)
     config = TrainConfig.load(tmp_path / "r.toml", lr="2", eval_samples="3")
-    assert (config.lr, config.temperature, config.eval.data, config.eval.temperature, config.eval.samples) == (2, 1, ("a",), 0.1, 3)
+    assert (
+        config.lr,
+        config.temperature,
+        config.eval.data,
+        config.eval.temperature,
+        config.eval.samples,
+    ) == (2, 1, ("a",), 0.1, 3)
 
 
 def test_data_shows_what_will_be_trained_on_as_plain_text(cli, tmp_path, tiny_model):
-    path = write_lines(tmp_path / "a.jsonl", [{"Question": "[red]\x1b[2J?", "answer": "a #### 4"}, {"Question": "b", "answer": ""}])
+    path = write_lines(
+        tmp_path / "a.jsonl",
+        [{"Question": "[red]\x1b[2J?", "answer": "a #### 4"}, {"Question": "b", "answer": ""}],
+    )
     out = cli("data", path, "--model", tiny_model).out
-    assert all(part in out for part in ("Question", "1 row with no gold (line 2)", "[red]\\x1b[2J?\nPlease reason"))
-    assert json.loads(cli("data", path, "--json").out) == {"problem_id": 0, "problem": "[red]\x1b[2J?", "gold": "4"}
+    assert all(
+        part in out for part in ("Question", "1 row with no gold (line 2)", "[red]\\x1b[2J?\nPlease reason")
+    )
+    assert json.loads(cli("data", path, "--json").out) == {
+        "problem_id": 0,
+        "problem": "[red]\x1b[2J?",
+        "gold": "4",
+    }
 
 
-@pytest.mark.parametrize("variant", [{}, {"model": "Qwen/Qwen3-4B-Base", "rule": "grpo"}, {"rule": "maxrl"}, {"window": 1}, {"window": 50}])
+@pytest.mark.parametrize(
+    "variant",
+    [{}, {"model": "Qwen/Qwen3-4B-Base", "rule": "grpo"}, {"rule": "maxrl"}, {"window": 1}, {"window": 50}],
+)
 def test_the_training_recipe_is_the_papers(variant):
     paper = {
         "model": "Qwen/Qwen3-1.7B-Base", "rule": "curverl", "window": 10, "prompts": 256, "rollouts": 8, "steps": 1000,
@@ -102,7 +140,13 @@ def test_the_training_recipe_is_the_papers(variant):
 def test_the_evaluation_recipe_is_the_papers():
     config = EvalConfig.load(ROOT / "recipes/paper-eval.toml", model="m", out="o")
     assert set(config.data) == HUB.keys() - {"polaris"}
-    assert (len(config.data), config.temperature, config.top_p, config.max_new_tokens, 64 in config.k) == (8, 0.6, 0.95, 4096, True)
+    assert (len(config.data), config.temperature, config.top_p, config.max_new_tokens, 64 in config.k) == (
+        8,
+        0.6,
+        0.95,
+        4096,
+        True,
+    )
 
 
 @pytest.mark.parametrize("page", ["method.md", "rules.md"])

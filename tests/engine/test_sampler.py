@@ -54,7 +54,9 @@ def test_rollouts_do_not_depend_on_batching(family, decoding):
 
 def test_greedy_decoding_with_a_penalty_equals_generate():
     engine = engine_for("llama")
-    ours = tokens(engine, Decoding(20, temperature=0, repetition_penalty=1.5), [Request([5, 6, 7], (0,), [0])])
+    ours = tokens(
+        engine, Decoding(20, temperature=0, repetition_penalty=1.5), [Request([5, 6, 7], (0,), [0])]
+    )
     assert ours == plain.generate(engine.model, [[5, 6, 7]], 20, do_sample=False, repetition_penalty=1.5)
 
 
@@ -70,14 +72,18 @@ def test_tokens_are_drawn_with_their_probabilities():
     logits, chooser = torch.linspace(-1, 2, 37)[None], Chooser(Decoding(1, 0.7), 37)
     streams = [chooser.stream(REQUESTS[0], index) for index in range(20_000)]
     drawn, _ = chooser.choose(logits.expand(20_000, -1), chooser.noise(streams, 1)[0], None)
-    assert chisquare(drawn.bincount(minlength=37), 20_000 * (logits[0].double() / 0.7).softmax(0)).pvalue > 0.001
+    assert (
+        chisquare(drawn.bincount(minlength=37), 20_000 * (logits[0].double() / 0.7).softmax(0)).pvalue > 0.001
+    )
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.95), (0, 0.2), (50, 1.0), (50, 0.8)])
 def test_truncation_keeps_what_transformers_keeps(top_k, top_p):
     logits = torch.randn(6, 1000, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 7)[:, None]
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 1000)(None, logits))
-    assert torch.equal(Chooser(Decoding(1, 1, top_p, top_k), 1000).truncate(logits.softmax(-1)) > 0, expected.isfinite())
+    assert torch.equal(
+        Chooser(Decoding(1, 1, top_p, top_k), 1000).truncate(logits.softmax(-1)) > 0, expected.isfinite()
+    )
 
 
 def test_text_keeps_its_stop_string_and_loses_its_end_token():

@@ -8,11 +8,21 @@ from tests.helpers import GRADERS, flags, read_lines
 
 @pytest.fixture
 def plan(tiny_model, tmp_path):
-    return {"model": tiny_model, "data": "arithmetic-test", "limit": 5, "samples": 4, "max_new_tokens": 5, "grader": f"{GRADERS}:low_digit", "out": tmp_path / "eval"}
+    return {
+        "model": tiny_model,
+        "data": "arithmetic-test",
+        "limit": 5,
+        "samples": 4, "top_p": 1,
+        "max_new_tokens": 5,
+        "grader": f"{GRADERS}:low_digit",
+        "out": tmp_path / "eval",
+    }
 
 
 def drawn(folder):
-    return sorted((row["problem_id"], row["sample"], row["completion"]) for row in read_lines(folder / "samples.jsonl"))
+    return sorted(
+        (row["problem_id"], row["sample"], row["completion"]) for row in read_lines(folder / "samples.jsonl")
+    )
 
 
 def test_a_cut_off_evaluation_and_more_samples_draw_only_the_rest(plan, tmp_path):
@@ -36,7 +46,10 @@ def test_score_prints_what_eval_writes(plan, cli, data):
     assert 0 < written["pass@1"]["value"] < written["pass@4"]["value"]
 
 
-@pytest.mark.parametrize(("change", "named"), [({"temperature": 1}, "--temperature was 0.6"), ({"limit": 4}, "--data"), ({"k": 5}, "raise --samples")])
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"temperature": 1}, "--temperature was 0.6"), ({"limit": 4}, "--data"), ({"k": 5}, "raise --samples")],
+)
 def test_samples_of_other_settings_are_never_mixed_in(plan, change, named):
     curverl.evaluate(plan)
     with pytest.raises(ValueError, match=named):

@@ -7,7 +7,9 @@ from tests.helpers import GRADERS, read_lines, shared, write_lines
 
 
 def samples(problem, gold, *answers, **more):
-    return [{"problem_id": problem, "gold": gold, "completion": a and rf"\boxed{{{a}}}", **more} for a in answers]
+    return [
+        {"problem_id": problem, "gold": gold, "completion": a and rf"\boxed{{{a}}}", **more} for a in answers
+    ]
 
 
 ROWS = [
@@ -33,13 +35,19 @@ def test_figures_are_right_in_any_row_order(score):
     assert values["pass@1"] == pytest.approx((1 / 3 + 1 / 2 + 0 + 1) / 4)
     assert values["pass@4"] == pytest.approx((14 / 15 + 1 + 0 + 1) / 4)
     assert values["majority@4"] == pytest.approx((11 / 15 + 1 / 2 + 0 + 1) / 4, abs=0.01)
-    assert [values[name] for name in ("never_solved", "solved_at_most_half", "solved_over_half", "always_solved")] == [0.25, 0.5, 0, 0.25]
+    assert [
+        values[name] for name in ("never_solved", "solved_at_most_half", "solved_over_half", "always_solved")
+    ] == [0.25, 0.5, 0, 0.25]
     assert all(0 <= f["low"] <= f["value"] <= f["high"] <= 1 for f in result.values())
     assert score(random.Random(0).sample(ROWS, len(ROWS)), "--k", "1,4") == result
 
 
 def test_benchmarks_count_equally(score):
-    result = score(samples(1, 1, "1", benchmark="a") + samples(1, 2, "1", benchmark="b") + samples(2, 2, "1", benchmark="b"))
+    result = score(
+        samples(1, 1, "1", benchmark="a")
+        + samples(1, 2, "1", benchmark="b")
+        + samples(2, 2, "1", benchmark="b")
+    )
     assert result["pass@1"]["value"] == 0.5
     assert result["benchmarks"]["a"]["pass@1"] == {"value": 1, "low": 0, "high": 1}
 
@@ -87,5 +95,15 @@ def test_other_graders_need_no_box(score):
 
 def test_real_aime_samples_give_the_published_figures(score):
     problems = read_lines(shared("data/samples_aime2025_Qwen3-4B.jsonl"))
-    result = score([row for p in problems for row in samples(p["problem_num"], p["gold_answer"], *(answer or "" for answer, _ in p["all_answers"]))])
-    assert (result["pass@1"]["value"], result["majority@80"]["value"]) == pytest.approx((0.6554, 0.7333), abs=5e-5)
+    result = score(
+        [
+            row
+            for p in problems
+            for row in samples(
+                p["problem_num"], p["gold_answer"], *(answer or "" for answer, _ in p["all_answers"])
+            )
+        ]
+    )
+    assert (result["pass@1"]["value"], result["majority@80"]["value"]) == pytest.approx(
+        (0.6554, 0.7333), abs=5e-5
+    )

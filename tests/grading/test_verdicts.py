@@ -31,7 +31,10 @@ CASES = {
     r"\{1,2,3\}": (["3, 1, 2", r"\{2,3,1\}"], ["1, 2", r"\{1,2,3,4\}"]),
     "(1,2)": ([r"\left(1, \frac42\right)"], ["(2,1)", "[1,2]", "(1,2,3)"]),
     r"(-\infty, 3]": ([r"x \le 3", "(−∞, 3]"], [r"(-\infty, 3)", "x < 3"]),
-    r"\begin{pmatrix}1&2\\3&4\end{pmatrix}": ([r"\begin{bmatrix} 1 & 2 \\ 3 & 4.0 \end{bmatrix}"], [r"\begin{pmatrix}1&3\\2&4\end{pmatrix}"]),
+    r"\begin{pmatrix}1&2\\3&4\end{pmatrix}": (
+        [r"\begin{bmatrix} 1 & 2 \\ 3 & 4.0 \end{bmatrix}"],
+        [r"\begin{pmatrix}1&3\\2&4\end{pmatrix}"],
+    ),
     "y = 2x + 1": (["y = 1 + 2x", "2x - y + 1 = 0"], ["y = 2x - 1"]),
     r"\text{east}": (["East", r"\text{East}"], ["seat", "west"]),
     "np.sqrt(2)/2": ([r"\frac{1}{\sqrt{2}}", "√2/2"], [r"\sqrt2", "0.7"]),
@@ -67,30 +70,52 @@ def test_the_last_complete_box_is_the_answer(completion, box):
 
 
 def test_any_alternative_is_accepted():
-    assert [grade(rf"\boxed{{{answer}}}", ["1/2", "7"]) for answer in ("0.5", "7", "1/2, 7")] == [True, True, False]
+    assert [grade(rf"\boxed{{{answer}}}", ["1/2", "7"]) for answer in ("0.5", "7", "1/2, 7")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("gold", ["", " ", None, float("nan"), [], [""], "{}", r"\frac{", r"\boxed{}"])
 def test_an_unreadable_gold_rewards_nothing(gold):
-    assert not any(grade(rf"\boxed{{{answer}}}", gold) for answer in ("", " ", "0", "1", "x", "nan", "None", "{}"))
+    assert not any(
+        grade(rf"\boxed{{{answer}}}", gold) for answer in ("", " ", "0", "1", "x", "nan", "None", "{}")
+    )
 
 
 def test_minervas_e_notation_accepts_powers_of_ten():
-    golds = [problem.gold for problem in dataset.load(str(shared("data/minerva_math.jsonl")), ColumnSettings()).problems]
+    golds = [
+        problem.gold
+        for problem in dataset.load(str(shared("data/minerva_math.jsonl")), ColumnSettings()).problems
+    ]
     written = {gold: re.fullmatch(r"(-?[\d.]+)e([-+]?\d+)", gold) for gold in golds}
-    verdicts = [grade(rf"\boxed{{{written[gold][1]} \times 10^{{{written[gold][2]}}}}}", gold) for gold in golds if written[gold]]
+    verdicts = [
+        grade(rf"\boxed{{{written[gold][1]} \times 10^{{{written[gold][2]}}}}}", gold)
+        for gold in golds
+        if written[gold]
+    ]
     assert verdicts == [True] * 58
 
 
 def test_equal_answers_are_one_candidate():
-    classes = [["1/2", "0.5", r"\frac{2}{4}", r"\sin(\pi/6)"], [r"\sqrt{8}", r"2\sqrt2"], ["x+1", "1+x"], ["2.83"], ["1, 2", r"\{2,1\}"], ["(1,2)"]]
+    classes = [
+        ["1/2", "0.5", r"\frac{2}{4}", r"\sin(\pi/6)"],
+        [r"\sqrt{8}", r"2\sqrt2"],
+        ["x+1", "1+x"],
+        ["2.83"],
+        ["1, 2", r"\{2,1\}"],
+        ["(1,2)"],
+    ]
     keys = [{shared_grader().candidate(answer).result() for answer in equal} for equal in classes]
     assert [len(own) for own in keys] == [1] * len(classes)
     assert len(set.union(*keys)) == len(classes)
 
 
 _PIECES = r"\boxed{ \frac \sqrt \text{ \left( \right) \{ \} \\ \begin{pmatrix} \end{pmatrix} \pm \cup \in \% \overline{ \times 10^ million cm or"
-noise = st.lists(st.sampled_from([*_PIECES.split(), *"{}()[]^_=,.:/&$ -+01239xeAB²½−√"]) | st.characters(), max_size=25).map("".join)
+noise = st.lists(
+    st.sampled_from([*_PIECES.split(), *"{}()[]^_=,.:/&$ -+01239xeAB²½−√"]) | st.characters(), max_size=25
+).map("".join)
 
 
 @given(noise, noise)

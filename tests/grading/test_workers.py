@@ -46,7 +46,10 @@ def test_threads_get_the_same_verdicts():
 
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text("import curverl\nprint(curverl.grade(r'\\boxed{\\sqrt{16}}', 4))")
-    assert subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True).stdout == "True\n"
+    assert (
+        subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True).stdout
+        == "True\n"
+    )
 
 
 def test_neither_answer_nor_gold_is_run_as_code(tmp_path):
@@ -60,10 +63,26 @@ def test_neither_answer_nor_gold_is_run_as_code(tmp_path):
 def test_the_papers_grader_is_plain_math_verify():
     from math_verify import parse, verify
 
-    cases = [("The answer is 4.", "4"), (r"\boxed{4.5\times10^{33}}", "4.5e33"), (r"$\frac12$", "0.5"), ("5", "4")]
+    cases = [
+        ("The answer is 4.", "4"),
+        (r"\boxed{4.5\times10^{33}}", "4.5e33"),
+        (r"$\frac12$", "0.5"),
+        ("5", "4"),
+    ]
     with grader("math-verify") as judge:
         ours = [judge.submit(*case).result().reward for case in cases]
-    assert ours == [verify(parse(rf"\boxed{{{gold}}}", parsing_timeout=None), parse(text, parsing_timeout=None), timeout_seconds=None) for text, gold in cases] == [1, 0, 1, 0]
+    assert (
+        ours
+        == [
+            verify(
+                parse(rf"\boxed{{{gold}}}", parsing_timeout=None),
+                parse(text, parsing_timeout=None),
+                timeout_seconds=None,
+            )
+            for text, gold in cases
+        ]
+        == [1, 0, 1, 0]
+    )
 
 
 def test_a_users_grader_gets_what_it_names():
@@ -72,7 +91,14 @@ def test_a_users_grader_gets_what_it_names():
 
 
 def test_a_misbehaving_grader_gives_no_reward_and_says_why():
-    reasons = {"hang": "more than 1 s", "die": "died", "nan": "'nan'", "two": "'2'", "text": "not a number", "raise": "KeyError"}
+    reasons = {
+        "hang": "more than 1 s",
+        "die": "died",
+        "nan": "'nan'",
+        "two": "'2'",
+        "text": "not a number",
+        "raise": "KeyError",
+    }
     with grader(f"{GRADERS}:misbehaving", grader_timeout=1) as judge:
         for completion, reason in reasons.items():
             verdict = judge.submit(completion, "g").result()
@@ -81,7 +107,9 @@ def test_a_misbehaving_grader_gives_no_reward_and_says_why():
         assert judge.submit("fine", "g").result().reward == 0.25
 
 
-@pytest.mark.parametrize(("name", "message"), [("one_argument", "completion, gold"), ("low_digits", "did you mean 'low_digit'")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("one_argument", "completion, gold"), ("low_digits", "did you mean 'low_digit'")]
+)
 def test_a_grader_that_cannot_work_is_refused_at_once(name, message):
     with pytest.raises(ValueError, match=message):
         grader(f"{GRADERS}:{name}")

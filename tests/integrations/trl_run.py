@@ -26,7 +26,13 @@ class Recording(CurveRLTrainer):
         is_training, output = self.model.training, super()._generate_and_score_completions(inputs)
         if is_training:
             rewards = self._all_rewards[:, 0].view(-1, self.num_generations).tolist()
-            self.generations.append({"rewards": rewards, "own": output["advantages"].tolist(), "logged": list(self._logs["advantages"])})
+            self.generations.append(
+                {
+                    "rewards": rewards,
+                    "own": output["advantages"].tolist(),
+                    "logged": list(self._logs["advantages"]),
+                }
+            )
         return output
 
     def _compute_loss(self, model, inputs):
@@ -41,7 +47,14 @@ def make(model, folder, config=(), kind=Recording, reward=low_digit, **arguments
         "save_strategy": "no", "report_to": "none", "disable_tqdm": True,
     }  # fmt: skip
     data = Dataset.from_dict({"prompt": [f"What is {n}?" for n in range(64)], "answer": ["1"] * 64})
-    return kind(model, reward, GRPOConfig(str(folder), **settings | dict(config)), data, data.select(range(2)), **arguments)
+    return kind(
+        model,
+        reward,
+        GRPOConfig(str(folder), **settings | dict(config)),
+        data,
+        data.select(range(2)),
+        **arguments,
+    )
 
 
 if __name__ == "__main__":

@@ -13,12 +13,15 @@ from curverl.problems.config import ColumnSettings
 from curverl.problems.tables import read_hub
 from tests.helpers import shared, write_lines
 
-CLEAN = [("Is {x}, or\n\"y\"; é?", "007"), ("Half of 1", "1/2"), ("Symbol of sodium", "NA")]
+CLEAN = [('Is {x}, or\n"y"; é?', "007"), ("Half of 1", "1/2"), ("Symbol of sodium", "NA")]
 ROWS = [{"problem": problem, "answer": gold} for problem, gold in CLEAN]
 
 
 def load(path, **settings):
-    return [(problem.text, problem.gold) for problem in dataset.load(str(path), ColumnSettings(**settings)).problems]
+    return [
+        (problem.text, problem.gold)
+        for problem in dataset.load(str(path), ColumnSettings(**settings)).problems
+    ]
 
 
 def delimited(separator=",", header=("problem", "answer"), rows=CLEAN):
@@ -90,7 +93,7 @@ def test_a_bad_file_is_named_with_its_cause(name, content, message, tmp_path):
         ("aime25_polaris.parquet", 30, "70"),
         ("amc23.jsonl", 40, "27.0"),
         ("minerva_math.jsonl", 272, "1.6"),
-        ("minerva_polaris.parquet", 272, ["1.6"]),
+        ("minerva_polaris.parquet", 272, ["9.6"]),
         ("deepscaler_sub_verl.parquet", 1208, None),
         ("one_prompt_x128_verl.parquet", 128, "12.8"),
     ],
@@ -102,12 +105,16 @@ def test_real_files_need_no_flags(name, count, first_gold, caplog):
 
 
 def test_a_problem_in_two_columns_needs_a_template(tmp_path):
-    path = write_lines(tmp_path / "a.jsonl", [{"Body": "I have {Question}.", "Question": "How many?", "Answer": 2.0}])
+    path = write_lines(
+        tmp_path / "a.jsonl", [{"Body": "I have {Question}.", "Question": "How many?", "Answer": 2.0}]
+    )
     with pytest.raises(ValueError, match=r"'Body', 'Question', 'Answer'.*--prompt-template"):
         load(path)
     with pytest.raises(ValueError, match="no column 'Bdy'"):
         load(path, prompt_template="{Bdy} {Question}")
-    assert load(path, prompt_template=r"{Body} {question} \boxed{}") == [(r"I have {Question}. How many? \boxed{}", "2.0")]
+    assert load(path, prompt_template=r"{Body} {question} \boxed{}") == [
+        (r"I have {Question}. How many? \boxed{}", "2.0")
+    ]
 
 
 def test_what_is_written_for_verl_reads_back(cli, tmp_path):
@@ -115,7 +122,9 @@ def test_what_is_written_for_verl_reads_back(cli, tmp_path):
     assert cli("data", source, "--to-verl", tmp_path / "a.parquet").code == 0
     problems = load(tmp_path / "a.parquet")
     assert [gold for _, gold in problems] == [["007"], ["1/2"], ["NA"], ["1", "-1"]]
-    assert problems[1][0] == "Half of 1\nPlease reason step by step, and put your final answer within \\boxed{}."
+    assert (
+        problems[1][0] == "Half of 1\nPlease reason step by step, and put your final answer within \\boxed{}."
+    )
 
 
 def test_the_hub_loader_takes_the_usual_split_and_names_the_others(tmp_path, monkeypatch):
@@ -138,7 +147,10 @@ def test_the_parts_of_the_built_in_task_are_disjoint_and_right():
 
 
 def test_overlap_is_seen_through_an_instruction(tmp_path, caplog):
-    asked = {"problem": "HALF of  1 ? Let's think step by step and output the final answer within \\boxed{}.", "answer": 1}
+    asked = {
+        "problem": "HALF of  1 ? Let's think step by step and output the final answer within \\boxed{}.",
+        "answer": 1,
+    }
     training = write_lines(tmp_path / "a.jsonl", [asked])
     evaluation = write_lines(tmp_path / "b.jsonl", [{"problem": "Half of 1?", "answer": 1}, ROWS[2]])
     dataset.warn_of_overlap(*(dataset.load(str(path), ColumnSettings()) for path in (training, evaluation)))

@@ -11,7 +11,17 @@ import torch
 import curverl
 from curverl.engine.engine import Engine
 from curverl.runs.run import Run
-from tests.helpers import finish, flags, line_count, metrics, same_weights, start, untimed, wait_for, write_lines
+from tests.helpers import (
+    finish,
+    flags,
+    line_count,
+    metrics,
+    same_weights,
+    start,
+    untimed,
+    wait_for,
+    write_lines,
+)
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -89,7 +99,9 @@ def test_a_disk_that_takes_no_more_loses_no_saved_work(recipe, cli, tmp_path):
     assert [row["step"] for row in metrics(run)] == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer-0.safetensors", "state.json", "checksums.json"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "optimizer-0.safetensors", "state.json", "checksums.json"]
+)
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(recipe, name, tmp_path, caplog):
     recipe["save_every"] = 2
     file = curverl.train(recipe) / "checkpoints/step-000004" / name
@@ -118,7 +130,9 @@ def test_a_non_finite_gradient_never_reaches_the_weights(recipe, monkeypatch):
         curverl.train(recipe, steps=9, save_every=1, keep_checkpoints=1)
     assert [row["grad_norm"] is None for row in metrics(run)] == [False, False, True, True, True]
     weights = (run / "model/model.safetensors").read_bytes()
-    assert (Run(run).at("checkpoints", Run(run).newest_intact()) / "model.safetensors").read_bytes() == weights
+    assert (
+        Run(run).at("checkpoints", Run(run).newest_intact()) / "model.safetensors"
+    ).read_bytes() == weights
 
 
 def test_old_checkpoints_are_pruned_but_kept_models_stay(recipe):
@@ -154,7 +168,10 @@ def test_a_longer_run_is_evaluated_again(recipe):
     recipe |= {"eval_data": "arithmetic-test", "eval_limit": 3}
     curverl.train(recipe, steps=2)
     run = curverl.train(recipe)
-    assert [json.loads((run / name / "manifest.json").read_text())["step"] for name in ("before", "evals/step-000002", "after")] == [0, 2, 4]
+    assert [
+        json.loads((run / name / "manifest.json").read_text())["step"]
+        for name in ("before", "evals/step-000002", "after")
+    ] == [0, 2, 4]
 
 
 def test_other_peoples_files_are_left_alone(recipe, tmp_path):
@@ -162,7 +179,9 @@ def test_other_peoples_files_are_left_alone(recipe, tmp_path):
     (tmp_path / "run/manifest.json").write_text("{}")
     with pytest.raises(ValueError, match="other files"):
         curverl.train(recipe)
-    assert [(file.name, file.read_text()) for file in (tmp_path / "run").iterdir()] == [("manifest.json", "{}")]
+    assert [(file.name, file.read_text()) for file in (tmp_path / "run").iterdir()] == [
+        ("manifest.json", "{}")
+    ]
 
 
 def test_a_newer_format_is_refused(recipe):
@@ -174,7 +193,15 @@ def test_a_newer_format_is_refused(recipe):
 def test_two_processes_match_one_and_either_resumes_the_other(recipe, tmp_path, monkeypatch):
     """With 3 prompts a step, a rank is often left without a useful group."""
     monkeypatch.setenv("CURVERL_TEST_GATE", str(gate := tmp_path / "gate"))
-    recipe |= {"prompts": 3, "rollouts": 4, "steps": 24, "save_every": 2, "lr": 1e-3, "eval_data": "arithmetic-test", "eval_limit": 3}
+    recipe |= {
+        "prompts": 3,
+        "rollouts": 4,
+        "steps": 24,
+        "save_every": 2,
+        "lr": 1e-3,
+        "eval_data": "arithmetic-test",
+        "eval_limit": 3,
+    }
     run, whole = tmp_path / "run", curverl.train(recipe, out=tmp_path / "whole")
     assert any(round(3 * row["useful_groups"]) == 1 for row in metrics(whole)[2:8])
 
@@ -192,6 +219,8 @@ def test_two_processes_match_one_and_either_resumes_the_other(recipe, tmp_path, 
     curverl.train(recipe, steps=step + 2)
     finish(start("-m", "curverl", "train", *flags(recipe), processes=2))
     assert [row["reward"] for row in metrics(run)] == [row["reward"] for row in metrics(whole)]
-    assert [row["grad_norm"] for row in metrics(run)] == pytest.approx([row["grad_norm"] for row in metrics(whole)], rel=1e-3)
+    assert [row["grad_norm"] for row in metrics(run)] == pytest.approx(
+        [row["grad_norm"] for row in metrics(whole)], rel=1e-3
+    )
     assert same_weights(whole, run, tolerance=1e-4)
     assert (run / "after/eval.json").read_text() == (whole / "after/eval.json").read_text()

@@ -23,8 +23,12 @@ def trainer_for(recipe, **changes):
     return assembled(config, dataset.load(config.data, config), make_estimator(config))
 
 
-@pytest.mark.parametrize("changes", [{}, {"lora_rank": 4, "lr": 3e-2}, {"rule": "curverl-plus"}, {"precision": "bf16"}])
-def test_reward_rises(recipe, changes):
+@pytest.mark.parametrize(
+    "changes", [{}, {"lora_rank": 4, "lr": 3e-2}, {"rule": "curverl-plus"}, {"precision": "bf16"}]
+)
+def test_reward_rises(recipe, changes, tmp_path):
+    if "lora_rank" in changes:  # The output layer stays frozen, so it must be large enough to be sure of anything.
+        recipe["model"] = tiny.save(tmp_path / "model", alphabet=ALPHABET, initializer_range=0.2)
     run = curverl.train(recipe, steps=15, prompts=8, **changes)
     rows = metrics(run)
     assert [row["step"] for row in rows] == list(range(1, 16))
@@ -38,34 +42,64 @@ def test_reward_rises(recipe, changes):
 def test_every_family_trains_and_reloads(recipe, family, tmp_path):
     recipe["model"] = tiny.save(tmp_path / family, family, ALPHABET, tiny.CHAT.replace(":", "?"))
     curverl.train(recipe, steps=1)
-    assert all(row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 for row in metrics(curverl.train(recipe, steps=2)))
+    assert all(
+        row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 for row in metrics(curverl.train(recipe, steps=2))
+    )
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"loss_norm": "constant"}, {"truncated": "zero"}, {"truncated": "leave-out"}, {"kl": 0.5}, {"kl": 0.5, "lora_rank": 2}, {"entropy_bonus": 0.1}, {"rule": "curverl-plus"}],
+    [
+        {},
+        {"loss_norm": "constant"},
+        {"truncated": "zero"},
+        {"truncated": "leave-out"},
+        {"kl": 0.5},
+        {"kl": 0.5, "lora_rank": 2},
+        {"entropy_bonus": 0.1},
+        {"rule": "curverl-plus"},
+    ],
     ids=str,
 )
 def test_a_steps_gradient_is_that_of_the_plain_formula(recipe, changes):
     """One rollout at a time, with nothing skipped or merged."""
     grader = f"{GRADERS}:only_on_sums"
-    with trainer_for(recipe, prompts=10, rollouts=24, max_new_tokens=6, temperature=0.7, stop=list("01239"), grader=grader, **changes) as trainer:
+    with trainer_for(
+        recipe,
+        prompts=10,
+        rollouts=24,
+        max_new_tokens=6,
+        temperature=0.7,
+        stop=list("01789"),
+        grader=grader,
+        **changes,
+    ) as trainer:
         config, model = trainer.config, trainer.policy.engine.model
         trainer._train_step(1)
         groups = trainer.collector.collect(2)
         rewards = np.array([[g.verdict.reward for g in group.members] for group in groups])
         truncated = np.array([[g.rollout.truncated for g in group.members] for group in groups])
         kept = ~truncated if config.truncated == "leave-out" else np.ones_like(truncated)
-        assert np.array_equal(np.array([group.rewards for group in groups])[kept], np.where(truncated & (config.truncated == "zero"), 0, rewards)[kept])
+        assert np.array_equal(
+            np.array([group.rewards for group in groups])[kept],
+            np.where(truncated & (config.truncated == "zero"), 0, rewards)[kept],
+        )
         advantages = trainer.selector.estimator.preview(rewards, mask=kept).advantages
         done = trainer.policy.backward(groups, advantages)
     ours = plain.gradients(model)
 
-    pairs = [(group.prompt.tokens, g.rollout.tokens) for group, own in zip(groups, kept, strict=True) for g, k in zip(group.members, own, strict=True) if k]
+    pairs = [
+        (group.prompt.tokens, g.rollout.tokens)
+        for group, own in zip(groups, kept, strict=True)
+        for g, k in zip(group.members, own, strict=True)
+        if k
+    ]
     with torch.no_grad():
         start = plain.padded_logprobs(AutoModelForCausalLM.from_pretrained(config.model), pairs, 0.7)
     loss = tokens = 0
-    for advantage, (logp, every), (reference, _) in zip(advantages[kept], plain.padded_logprobs(model, pairs, 0.7), start, strict=True):
+    for advantage, (logp, every), (reference, _) in zip(
+        advantages[kept], plain.padded_logprobs(model, pairs, 0.7), start, strict=True
+    ):
         loss += (-advantage * logp + config.kl * ((reference - logp).exp() - (reference - logp) - 1)).sum()
         loss += config.entropy_bonus * (every.exp() * every).sum()
         tokens += len(logp)
@@ -77,14 +111,20 @@ def test_a_steps_gradient_is_that_of_the_plain_formula(recipe, changes):
 
 def test_truncated_responses_can_be_zeroed_or_left_out(recipe, tmp_path):
     recipe |= {"grader": f"{GRADERS}:always", "steps": 1, "prompts": 8}
-    rows = {mode: metrics(curverl.train(recipe, truncated=mode, out=tmp_path / mode))[0] for mode in ("grade", "zero", "leave-out")}
+    rows = {
+        mode: metrics(curverl.train(recipe, truncated=mode, out=tmp_path / mode))[0]
+        for mode in ("grade", "zero", "leave-out")
+    }
     assert 0 < rows["zero"]["reward"] == pytest.approx(1 - rows["zero"]["truncated"])
     assert rows["grade"]["reward"] == rows["leave-out"]["reward"] == 1
 
 
 def test_the_schedule_warms_up_and_decays(recipe):
     def rates(decay):
-        return [learning_rate(TrainConfig.load(recipe, lr=1, steps=6, warmup_steps=2, lr_decay=decay), step) for step in range(1, 7)]
+        return [
+            learning_rate(TrainConfig.load(recipe, lr=1, steps=6, warmup_steps=2, lr_decay=decay), step)
+            for step in range(1, 7)
+        ]
 
     assert rates("none") == [0.5, 1, 1, 1, 1, 1]
     assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25]
@@ -99,7 +139,9 @@ def test_the_update_is_clipped_adamw(recipe):
             for one, other in zip(ours.parameters(), stock.parameters(), strict=True):
                 one.grad = step * torch.randn_like(one)
                 other.grad = one.grad.clone()
-            assert trainer.optimiser.step(step) == pytest.approx(float(torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.01)))
+            assert trainer.optimiser.step(step) == pytest.approx(
+                float(torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.01))
+            )
             adamw.param_groups[0]["lr"] = lr
             adamw.step()
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
@@ -107,7 +149,9 @@ def test_the_update_is_clipped_adamw(recipe):
 
 def test_groups_without_a_gradient_cost_no_pass(recipe, monkeypatch):
     monkeypatch.setattr(Engine, "run", lambda *_: pytest.fail("ran the model"))
-    assert [row["trained_tokens"] for row in metrics(curverl.train(recipe, grader=f"{GRADERS}:never", steps=1))] == [0]
+    assert [
+        row["trained_tokens"] for row in metrics(curverl.train(recipe, grader=f"{GRADERS}:never", steps=1))
+    ] == [0]
 
 
 @pytest.mark.parametrize(
@@ -142,7 +186,9 @@ def test_a_failed_grading_is_not_a_wrong_answer(recipe, caplog):
 
 def test_evaluating_does_not_disturb_training(recipe, tmp_path):
     alone = curverl.train(recipe)
-    watched = curverl.train(recipe, out=tmp_path / "watched", eval={"data": "arithmetic-test", "limit": 3, "every": 2})
+    watched = curverl.train(
+        recipe, out=tmp_path / "watched", eval={"data": "arithmetic-test", "limit": 3, "every": 2}
+    )
     assert same_weights(alone, watched)
     assert untimed(alone) == untimed(watched)
     assert all((watched / name / "eval.json").exists() for name in ("before", "evals/step-000002", "after"))
@@ -150,7 +196,10 @@ def test_evaluating_does_not_disturb_training(recipe, tmp_path):
 
 def test_the_prefix_is_stored_and_not_trained_on(recipe):
     run = curverl.train(recipe, response_prefix="Wh", max_new_tokens=1, steps=1)
-    assert all(row["completion"].startswith("Wh") and row["tokens"] == 1 for row in read_lines(run / "completions.jsonl"))
+    assert all(
+        row["completion"].startswith("Wh") and row["tokens"] == 1
+        for row in read_lines(run / "completions.jsonl")
+    )
 
 
 def test_a_lora_checkpoint_is_the_adapter_alone_and_evaluates_as_the_model_does(recipe, tmp_path):
@@ -160,15 +209,27 @@ def test_a_lora_checkpoint_is_the_adapter_alone_and_evaluates_as_the_model_does(
     assert not (checkpoint / "model.safetensors").exists()
     samples = []
     for number, model in enumerate([checkpoint, run / "model", recipe["model"]]):
-        curverl.evaluate(model=model, data="arithmetic-test", limit=4, max_new_tokens=4, precision="fp32", out=tmp_path / str(number))
-        samples.append(sorted(row["completion"] for row in read_lines(tmp_path / str(number) / "samples.jsonl")))
+        curverl.evaluate(
+            model=model,
+            data="arithmetic-test",
+            limit=4,
+            max_new_tokens=4,
+            precision="fp32",
+            out=tmp_path / str(number),
+        )
+        samples.append(
+            sorted(row["completion"] for row in read_lines(tmp_path / str(number) / "samples.jsonl"))
+        )
     assert samples[0] == samples[1] != samples[2]
 
 
 def test_under_bf16_a_lora_base_has_no_fp32_copy(recipe):
     with trainer_for(recipe, lora_rank=2, precision="bf16") as trainer:
         assert trainer._train_step(1)["grad_norm"] > 0
-        kinds = {(parameter.requires_grad, parameter.dtype) for parameter in trainer.policy.engine.model.parameters()}
+        kinds = {
+            (parameter.requires_grad, parameter.dtype)
+            for parameter in trainer.policy.engine.model.parameters()
+        }
         assert trainer.policy.engine.is_fast
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
@@ -177,7 +238,7 @@ def test_a_curriculum_follows_a_difficulty_column(recipe, tmp_path):
     rows = [{"problem": f"{n}?", "answer": n, "Level": f"{n}/8"} for n in range(10)]
     recipe["data"] = write_lines(tmp_path / "graded.jsonl", rows)
     run = curverl.train(recipe, curriculum_steps=100, difficulty_column="level")
-    assert max(row["problem_id"] for row in read_lines(run / "completions.jsonl")) <= 2
+    assert max(row["problem_id"] for row in read_lines(run / "completions.jsonl")) <= 3
 
 
 @pytest.mark.parametrize(

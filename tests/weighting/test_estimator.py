@@ -17,7 +17,9 @@ RULES = [
     ("curverl-plus", {"push": 0}), ("grpo", {}), ("maxrl", {}), ("reinforce", {}), ("rloo", {}),
     ("passk", {"k": 1}), ("entropic", {"eta": 3000}),
 ]  # fmt: skip
-rows = st.lists(st.tuples(st.integers(0, 5), st.sampled_from([0, 0, 1, 1, 0.25, 0.5])), min_size=1, max_size=40)
+rows = st.lists(
+    st.tuples(st.integers(0, 5), st.sampled_from([0, 0, 1, 1, 0.25, 0.5])), min_size=1, max_size=40
+)
 
 
 def of_counts(*passes, rollouts=8):
@@ -30,9 +32,14 @@ def test_matches_the_reference_code(through_json):
         estimator = Estimator(case["rule"], case.get("window", 10))
         for step in case["steps"]:
             if through_json:
-                state, estimator = json.dumps(estimator.state_dict()), Estimator(case["rule"], case.get("window", 10))
+                state, estimator = (
+                    json.dumps(estimator.state_dict()),
+                    Estimator(case["rule"], case.get("window", 10)),
+                )
                 estimator.load_state_dict(json.loads(state))
-            assert estimator.step(step["rewards"], step["groups"]) == pytest.approx(step["advantages"], abs=1e-5)
+            assert estimator.step(step["rewards"], step["groups"]) == pytest.approx(
+                step["advantages"], abs=1e-5
+            )
 
 
 def test_weights_come_from_the_window_before_the_step():
@@ -59,7 +66,9 @@ def test_order_and_names_do_not_matter_and_groups_sum_to_zero(rule, steps, rando
         groups, rewards = map(np.array, zip(*step, strict=True))
         order = random.sample(range(len(step)), len(step))
         advantages = one.step(rewards, groups)
-        assert other.step(rewards[order], [("g", -group) for group in groups[order]]) == pytest.approx(advantages[order])
+        assert other.step(rewards[order], [("g", -group) for group in groups[order]]) == pytest.approx(
+            advantages[order]
+        )
         assert np.isfinite(advantages).all()
         assert np.bincount(groups, advantages) == pytest.approx(0, abs=1e-9)
         other.load_state_dict(json.loads(json.dumps(other.state_dict())))
@@ -143,7 +152,9 @@ def test_distortions_weigh_by_their_slope():
         (math.log, None): 0.25 / cdf,
     }
     for (distortion, alpha), weights in expected.items():
-        assert Estimator(distortion=distortion, alpha=alpha).preview(rewards).weights == pytest.approx(weights)
+        assert Estimator(distortion=distortion, alpha=alpha).preview(rewards).weights == pytest.approx(
+            weights
+        )
 
 
 def test_curverl_plus_is_steeper_and_pushes_only_beside_a_success():

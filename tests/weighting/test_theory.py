@@ -8,7 +8,15 @@ from scipy.stats import beta
 from curverl import Estimator, Rule, theory
 
 RATES = np.linspace(0.05, 0.95, 7)
-POINTWISE = [("reinforce", {}), ("rloo", {}), ("grpo", {}), ("maxrl", {}), ("passk", {"k": 3}), ("entropic", {"eta": 1.5}), (lambda p: p**-1.5, {})]
+POINTWISE = [
+    ("reinforce", {}),
+    ("rloo", {}),
+    ("grpo", {}),
+    ("maxrl", {}),
+    ("passk", {"k": 3}),
+    ("entropic", {"eta": 1.5}),
+    (lambda p: p**-1.5, {}),
+]
 
 
 def expected_gradient(estimator, rollouts=5, beside=()):
@@ -37,13 +45,19 @@ def test_so_it_is_under_a_window_that_one_step_hardly_moves(rule):
 
 def test_effective_weights_have_their_closed_forms():
     assert theory.effective_weight("reinforce", RATES, 8) == pytest.approx(7 / 8)
-    assert theory.effective_weight("maxrl", RATES, 8) == pytest.approx((1 - (1 - RATES) ** 7) / RATES, rel=1e-4)
+    assert theory.effective_weight("maxrl", RATES, 8) == pytest.approx(
+        (1 - (1 - RATES) ** 7) / RATES, rel=1e-4
+    )
     assert theory.effective_weight("passk", RATES, 8, k=3) == pytest.approx(3 * (1 - RATES) ** 2)
 
 
 @pytest.mark.parametrize(
     ("rule", "prior"),
-    [("reinforce", lambda p: np.exp(p - 1)), ("grpo", lambda p: np.exp(2 * np.arcsin(np.sqrt(p)) - np.pi)), ("maxrl", lambda p: p)],
+    [
+        ("reinforce", lambda p: np.exp(p - 1)),
+        ("grpo", lambda p: np.exp(2 * np.arcsin(np.sqrt(p)) - np.pi)),
+        ("maxrl", lambda p: p),
+    ],
 )
 def test_theorem_one_round_trips(rule, prior):
     assert theory.implied_prior(rule, [0, *RATES, 1]) == pytest.approx(prior(np.array([0, *RATES, 1])))
@@ -66,7 +80,9 @@ def test_the_entropic_rule_is_its_utilitys_slope_and_reaches_both_limits():
 def test_a_functional_is_differentiated_for_each_prompt():
     rewards = np.arange(8) < np.array([[0], [2], [6]])
     rule = Rule.from_functional(lambda rates: rates.mean() - rates.var())
-    assert Estimator(rule).preview(rewards).weights[1:] == pytest.approx(1 - 2 * (np.array([0.25, 0.75]) - 1 / 3))
+    assert Estimator(rule).preview(rewards).weights[1:] == pytest.approx(
+        1 - 2 * (np.array([0.25, 0.75]) - 1 / 3)
+    )
 
 
 def test_only_curverl_is_invariant_to_calibration():

@@ -6,7 +6,7 @@ from curverl.workflows import demo
 from tests.helpers import GRADERS, flags, metrics, shared
 
 
-def test_compare_pairs_seeds_resumes_and_gives_verdicts(recipe, cli, tmp_path, no_report):
+def test_compare_pairs_seeds_resumes_and_gives_verdicts(recipe, cli, tmp_path):
     (tmp_path / "rules.py").write_text("def idle(p):\n    return 0\n")
     recipe |= {"steps": 12, "eval_data": "arithmetic-test", "eval_limit": 10, "rule_options": "k=2"}
     command = ["compare", *flags(recipe), "--rules", f"passk,{tmp_path}/rules.py:idle", "--seeds"]
@@ -15,16 +15,27 @@ def test_compare_pairs_seeds_resumes_and_gives_verdicts(recipe, cli, tmp_path, n
     code, out, _ = cli(*command, 3)
     assert code == 0
     assert metrics(tmp_path / "run/passk-seed0") == first
-    starts = {name: metrics(tmp_path / "run" / name)[0]["entropy"] for name in ("passk-seed1", "rules-idle-seed1", "passk-seed2")}
+    starts = {
+        name: metrics(tmp_path / "run" / name)[0]["entropy"]
+        for name in ("passk-seed1", "rules-idle-seed1", "passk-seed2")
+    }
     assert starts["passk-seed1"] == starts["rules-idle-seed1"] != starts["passk-seed2"]
-    verdicts = {row["figure"]: row["verdict"] for row in json.loads((tmp_path / "run/compare.json").read_text())["differences"]}
+    verdicts = {
+        row["figure"]: row["verdict"]
+        for row in json.loads((tmp_path / "run/compare.json").read_text())["differences"]
+    }
     assert (verdicts["pass@1"], verdicts["pass@8"]) == ("higher", "no difference shown")
     assert "no difference shown" in out
-    assert (tmp_path / "run/report.html").exists()
+    assert "rules-idle-seed2 after" in (tmp_path / "run/report.html").read_text()
 
 
 def test_the_demo_prints_and_stores_before_and_after(cli, tiny_model, tmp_path, monkeypatch):
-    small = {"model": tiny_model, "steps": 2, "eval": demo.RECIPE["eval"] | {"limit": 4}, "grader": f"{GRADERS}:always"}
+    small = {
+        "model": tiny_model,
+        "steps": 2,
+        "eval": demo.RECIPE["eval"] | {"limit": 4},
+        "grader": f"{GRADERS}:always",
+    }
     monkeypatch.setattr(demo, "RECIPE", demo.RECIPE | small)
     code, out, _ = cli("demo", "--out", tmp_path / "demo")
     assert (code, out.count("100.0 (")) == (0, 4)
@@ -44,14 +55,21 @@ def test_weights_shows_what_each_rule_would_do(cli, tmp_path, name, text):
     (tmp_path / name).write_text(text)
     code, out, _ = cli("weights", tmp_path / name, "--rules", "curverl,maxrl", "--out", tmp_path / "w.svg")
     rows = {line.split()[0]: line.split()[1:] for line in out.splitlines() if line}
-    assert (code, rows["1/8"], rows["4/8"]) == (0, ["20.0%", "1", "(50%)", "8", "(67%)"], ["40.0%", "0.5", "(50%)", "2", "(33%)"])
+    assert (code, rows["1/8"], rows["4/8"]) == (
+        0,
+        ["20.0%", "1", "(50%)", "8", "(67%)"],
+        ["40.0%", "0.5", "(50%)", "2", "(33%)"],
+    )
     assert "maxrl" in (tmp_path / "w.svg").read_text()
 
 
 def test_weights_reads_a_run_and_a_real_history(cli, recipe, tmp_path, no_report):
     cli("train", *flags(recipe))
     assert "16 pass rates in 4 steps" in cli("weights", recipe["out"], "--out", tmp_path / "w.svg").out
-    assert "weight collapse" in cli("weights", shared("data/deepscaler_sub_pass_rates.json"), "--out", tmp_path / "w.svg").out
+    assert (
+        "weight collapse"
+        in cli("weights", shared("data/deepscaler_sub_pass_rates.json"), "--out", tmp_path / "w.svg").out
+    )
 
 
 def test_weights_refuses_percentages(cli, tmp_path):

@@ -28,7 +28,9 @@ def evaluate(parser: Parser, arguments: list[str]) -> None:
 
 
 def score(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="SAMPLES", help="Files of samples, or evaluation folders.")
+    parser.add_argument(
+        "files", nargs="+", type=Path, metavar="SAMPLES", help="Files of samples, or evaluation folders."
+    )
     parser.add_argument("--json", action="store_true", help="Print the figures as JSON, as fractions.")
     parser.add_settings(ScoreSettings)
     values = parser.parse(arguments)
@@ -39,9 +41,18 @@ def score(parser: Parser, arguments: list[str]) -> None:
 
 
 def report(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="Run, evaluation or comparison folders.")
-    parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE.html", help="Default: report.html.")
-    parser.add_argument("--export", type=Path, metavar="DIR", help="Also write each chart as SVG, and the table as CSV, Markdown and LaTeX.")
+    parser.add_argument(
+        "folders", nargs="+", type=Path, metavar="DIR", help="Run, evaluation or comparison folders."
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("report.html"), metavar="FILE.html", help="Default: report.html."
+    )
+    parser.add_argument(
+        "--export",
+        type=Path,
+        metavar="DIR",
+        help="Also write each chart as SVG, and the table as CSV, Markdown and LaTeX.",
+    )
     values = parser.parse(arguments)
     from curverl.report.page import write_report
 

@@ -26,7 +26,9 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected {name}" + (f"; {hint}" if hint.startswith("did") else ""))
         return vars(values)
 
-    def add_settings(self, settings: type[Settings], prefix: str = "", leave_out: Collection[str] = ()) -> None:
+    def add_settings(
+        self, settings: type[Settings], prefix: str = "", leave_out: Collection[str] = ()
+    ) -> None:
         for name, field in settings.model_fields.items():
             if name in settings.sections():
                 self.add_settings(settings.sections()[name], f"{name}_")
@@ -35,7 +37,9 @@ class Parser(argparse.ArgumentParser):
 
     def _add_field(self, name: str, field: FieldInfo) -> None:
         usual = field.default
-        shown = f" Default: {usual}." if isinstance(usual, str | int | float) and usual not in ("", False) else ""
+        shown = (
+            f" Default: {usual}." if isinstance(usual, str | int | float) and usual not in ("", False) else ""
+        )
         text = ((field.description or "") + shown).replace("%", "%%")
         options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
@@ -50,14 +54,22 @@ class Parser(argparse.ArgumentParser):
 class _Pairs(argparse.Action):
     """`a=1,b=x`, repeatable. A value is JSON if it can be, and otherwise text."""
 
-    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None) -> None:
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None
+    ) -> None:
         pairs = dict(getattr(namespace, self.dest, {}))
         for pair in values.split(","):
             key, equals, text = (part.strip() for part in pair.partition("="))
             if not equals:
                 parser.error(f"{option_string} takes KEY=VALUE, not {pair!r}")
             try:
-                pairs[key] = json.loads(text.lower() if text in ("True", "False") else "0" + text if text.startswith(".") else text)
+                pairs[key] = json.loads(
+                    text.lower()
+                    if text in ("True", "False")
+                    else "0" + text
+                    if text.startswith(".")
+                    else text
+                )
             except ValueError:
                 pairs[key] = text
         setattr(namespace, self.dest, pairs)

@@ -44,7 +44,9 @@ class _WeightsFlags(Settings):
 def data(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("source", metavar="DATA", help="A file, a folder, a hub name or a short name.")
     parser.add_argument("--json", action="store_true", help="Print one problem a line.")
-    parser.add_argument("--to-verl", type=Path, metavar="OUT.parquet", help="Write the problems in verl's layout.")
+    parser.add_argument(
+        "--to-verl", type=Path, metavar="OUT.parquet", help="Write the problems in verl's layout."
+    )
     parser.add_settings(_DataFlags, leave_out={"stop"})
     values = parser.parse(arguments)
     source, as_json, to_verl = values.pop("source"), values.pop("json"), values.pop("to_verl")
@@ -56,16 +58,31 @@ def data(parser: Parser, arguments: list[str]) -> None:
 
         tokenizer, context = load_tokenizer(flags.model, flags.trust_remote_code)
         prompts, _ = fit_prompts(loaded, flags, tokenizer, context, flags.max_prompt_tokens, None)
-        skipped += [f"{dropped} with an over-long prompt"] if (dropped := len(loaded.problems) - len(prompts)) else []
+        skipped += (
+            [f"{dropped} with an over-long prompt"]
+            if (dropped := len(loaded.problems) - len(prompts))
+            else []
+        )
         loaded.problems[:] = [prompt.problem for prompt in prompts]
     if to_verl:
         write_verl(loaded, flags, to_verl)
     if as_json:
         for problem in loaded.problems:
-            say(json.dumps({"problem_id": problem.id, "problem": problem.text, "gold": problem.gold}, default=str))
+            say(
+                json.dumps(
+                    {"problem_id": problem.id, "problem": problem.text, "gold": problem.gold}, default=str
+                )
+            )
         return
-    facts = [["Problem from", loaded.columns.problem], ["Gold from", loaded.columns.gold], ["Problems", str(len(loaded.problems))]]
-    facts += [["Distinct", str(len({problem.text for problem in loaded.problems}))], ["Skipped", "; ".join(skipped) or "none"]]
+    facts = [
+        ["Problem from", loaded.columns.problem],
+        ["Gold from", loaded.columns.gold],
+        ["Problems", str(len(loaded.problems))],
+    ]
+    facts += [
+        ["Distinct", str(len({problem.text for problem in loaded.problems}))],
+        ["Skipped", "; ".join(skipped) or "none"],
+    ]
     printing.table(facts + ([["Written to", str(to_verl)]] if to_verl else []), 2)
     first = loaded.problems[0]
     say(f"\nThe first prompt{'' if tokenizer else ', before any chat template (--model adds it)'}:")
@@ -80,12 +97,20 @@ def weights(parser: Parser, arguments: list[str]) -> None:
 
     source, flags = values.pop("source"), _WeightsFlags.load(**values)
     steps, rollouts = read_history(source, flags.rollouts)
-    shares, results = prompt_shares(steps, rollouts), weigh_history(steps, rollouts, flags.rules, flags.window, flags.rule_options)
+    shares, results = (
+        prompt_shares(steps, rollouts),
+        weigh_history(steps, rollouts, flags.rules, flags.window, flags.rule_options),
+    )
     write_figure(flags.out, shares, results)
-    say(f"{sum(map(len, steps))} pass rates in {len(steps)} steps. Each rule's mean weight (and its share of all weight):\n")
+    say(
+        f"{sum(map(len, steps))} pass rates in {len(steps)} steps. Each rule's mean weight (and its share of all weight):\n"
+    )
     rows = [["pass rate", "prompts", *results]]
     for passes, share in enumerate(shares):
-        cells = ("-" if np.isnan(r.weights[passes]) else f"{r.weights[passes]:.3g} ({r.attention[passes]:.0%})" for r in results.values())
+        cells = (
+            "-" if np.isnan(r.weights[passes]) else f"{r.weights[passes]:.3g} ({r.attention[passes]:.0%})"
+            for r in results.values()
+        )
         rows.append([f"{passes}/{rollouts}", f"{share:.1%}", *cells])
     rows.append(["weight collapse", "", *(f"{r.collapse:.2f}" for r in results.values())])
     rows.append(["gradient, weight 0", "", *(f"{r.silenced:.1%}" for r in results.values())])

@@ -45,7 +45,10 @@ def show_messages() -> None:
 def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
     widths = [max(len(harmless(cell)) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = (harmless(c).ljust(w) if i < text_columns else harmless(c).rjust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True)))
+        cells = (
+            harmless(c).ljust(w) if i < text_columns else harmless(c).rjust(w)
+            for i, (c, w) in enumerate(zip(row, widths, strict=True))
+        )
         say("   ".join(cells).rstrip())
 
 
@@ -56,7 +59,11 @@ def with_interval(figure: Mapping[str, float], sign: str = "") -> str:
 
 def figures(columns: Mapping[str, Mapping[str, Any]]) -> None:
     names = [name for name in next(iter(columns.values())) if all(name in own for own in columns.values())]
-    rows = [[name.replace("_", " "), *(with_interval(own[name]) for own in columns.values())] for name in names if name != "benchmarks"]
+    rows = [
+        [name.replace("_", " "), *(with_interval(own[name]) for own in columns.values())]
+        for name in names
+        if name != "benchmarks"
+    ]
     table([["% (95% interval)", *columns], *rows])
 
 

@@ -36,7 +36,9 @@ class Chooser:
         draws = np.stack([stream.standard_exponential(shape) for stream in streams], axis=1)
         return torch.from_numpy(draws).float().clamp_min_(1e-30)
 
-    def choose(self, logits_UV: Tensor, noise: Tensor, seen_RV: Tensor | None, source_R: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def choose(
+        self, logits_UV: Tensor, noise: Tensor, seen_RV: Tensor | None, source_R: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The tokens, and (log-probability, entropy) at the temperature, before any filter or penalty.
 
         Where rollouts share logits, `source_R` says which are whose.

@@ -24,11 +24,20 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, model: Any, tokenizer: Any, precision: str, sample_budget: int | None = None, train_budget: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        precision: str,
+        sample_budget: int | None = None,
+        train_budget: int | None = None,
+    ) -> None:
         """`model` may be a peft model. Budgets that are not given come from the free memory."""
         hardware.keep_freed_memory()
         self.model, self.tokenizer = model, tokenizer
-        self.network = Network(model.get_base_model() if hasattr(model, "get_base_model") else model, hardware.DTYPES[precision])
+        self.network = Network(
+            model.get_base_model() if hasattr(model, "get_base_model") else model, hardware.DTYPES[precision]
+        )
         self.endings = find_endings(self.network.model, tokenizer)
         if obstacle := fast_path_obstacle(self.network, self.endings):
             log.warning("This model takes the plain, slower path, because %s", obstacle)
@@ -41,26 +50,41 @@ class Engine:
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Iterator[Rollout]:
         left = [dict.fromkeys(request.rollouts) for request in requests]
         while any(left):
-            sampler = (SharedPromptSampler if self.is_fast else PlainSampler)(self.network, self.endings, self.sample_budget)
-            rest = [replace(request, rollouts=list(indices)) for request, indices in zip(requests, left, strict=True)]
+            sampler = (SharedPromptSampler if self.is_fast else PlainSampler)(
+                self.network, self.endings, self.sample_budget
+            )
+            rest = [
+                replace(request, rollouts=list(indices))
+                for request, indices in zip(requests, left, strict=True)
+            ]
             try:
                 for rollout in sampler.sample(rest, decoding):
                     del left[rollout.request][rollout.index]
                     yield rollout
             except (RuntimeError, MemoryError) as error:
                 needed = sum(len(r.rollouts) * (len(r.prompt) + decoding.max_new_tokens) for r in rest)
-                self.sample_budget = self._halved(error, min(self.sample_budget, needed), decoding.max_new_tokens // 2, "--sample-budget")
+                self.sample_budget = self._halved(
+                    error, min(self.sample_budget, needed), decoding.max_new_tokens // 2, "--sample-budget"
+                )
             else:
                 return
             self._release()
 
-    def run(self, groups: Sequence[Branches], temperature: float, objective: Objective | None, network: Network | None = None) -> list[Tensor]:
+    def run(
+        self,
+        groups: Sequence[Branches],
+        temperature: float,
+        objective: Objective | None,
+        network: Network | None = None,
+    ) -> list[Tensor]:
         """Each completion's log-probabilities. With an objective, the parameters' gradients become its gradient."""
         while True:
             if objective is not None:
                 self.model.zero_grad()
             try:
-                return (shared_prompt_pass if self.is_fast else plain_pass)(network or self.network, groups, temperature, objective, self.train_budget)
+                return (shared_prompt_pass if self.is_fast else plain_pass)(
+                    network or self.network, groups, temperature, objective, self.train_budget
+                )
             except (RuntimeError, MemoryError) as error:
                 needed = sum(len(g.prompt) + sum(len(c.tokens) for c in g.completions) for g in groups)
                 self.train_budget = self._halved(error, min(self.train_budget, needed), 1, "--train-budget")
@@ -71,7 +95,9 @@ class Engine:
         if not hardware.is_out_of_memory(error):
             raise error
         if budget // 2 < max(least, 1):
-            raise UserError("out of memory with one sequence at a time; lower --max-new-tokens, or use --lora-rank or a smaller model") from None
+            raise UserError(
+                "out of memory with one sequence at a time; lower --max-new-tokens, or use --lora-rank or a smaller model"
+            ) from None
         log.warning("Out of memory; trying again with %s %d", flag, budget // 2)
         return budget // 2
 

@@ -30,13 +30,20 @@ def shared_prompt_pass(
     completion_tokens = sum(len(c.tokens) for group in groups for c in group.completions)
     full_pack = _FULL_PACK[network.device.type]
     stem_budget = min(budget, 2 * full_pack) * prompt_tokens // max(1, prompt_tokens + completion_tokens)
-    with network.own_attention(), accumulating_linears(network), lean_norms(network), torch.set_grad_enabled(objective is not None):
+    with (
+        network.own_attention(),
+        accumulating_linears(network),
+        lean_norms(network),
+        torch.set_grad_enabled(objective is not None),
+    ):
         for chunk in batches(groups, lambda group: len(group.prompt), stem_budget):
             logprobs += _chunk_pass(network, head, chunk, budget, full_pack)
     return logprobs
 
 
-def _chunk_pass(network: Network, head: Head, groups: list[Branches], budget: int, full_pack: int) -> list[Tensor]:
+def _chunk_pass(
+    network: Network, head: Head, groups: list[Branches], budget: int, full_pack: int
+) -> list[Tensor]:
     training = head.objective is not None
     members = [(stem, group, c) for stem, group in enumerate(groups) for c in group.completions]
     room = budget - sum(len(group.prompt) - 1 for group in groups)
@@ -54,7 +61,9 @@ def _chunk_pass(network: Network, head: Head, groups: list[Branches], budget: in
             logprobs += logp.split([len(piece.tokens) for piece in pieces])
             if training:
                 hidden.backward(hidden_grad)
-        if ends := [(x, leaf.grad) for x, leaf in zip(_flat(stems), _flat(cut), strict=True) if leaf.grad is not None]:
+        if ends := [
+            (x, leaf.grad) for x, leaf in zip(_flat(stems), _flat(cut), strict=True) if leaf.grad is not None
+        ]:
             torch.autograd.backward([x for x, _ in ends], [grad for _, grad in ends])
     return logprobs
 

@@ -22,7 +22,9 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
     if index >= torch.cuda.device_count():
-        raise UserError(f"--device {name} needs GPU {index}, but PyTorch sees {torch.cuda.device_count()}; use --device cpu or fewer processes")
+        raise UserError(
+            f"--device {name} needs GPU {index}, but PyTorch sees {torch.cuda.device_count()}; use --device cpu or fewer processes"
+        )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -34,7 +36,11 @@ def choose_precision(name: str, device: torch.device) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return "fp32"
-    return "bf16" if _product_seconds(torch.float32) > _WORTH_SWITCHING * _product_seconds(torch.bfloat16) else "fp32"
+    return (
+        "bf16"
+        if _product_seconds(torch.float32) > _WORTH_SWITCHING * _product_seconds(torch.bfloat16)
+        else "fp32"
+    )
 
 
 def _product_seconds(dtype: torch.dtype) -> float:
@@ -72,7 +78,9 @@ def token_bytes(network: Network) -> tuple[int, int]:
     head = getattr(config, "head_dim", None) or width // heads
     cached = 2 * head * (getattr(config, "num_key_value_heads", None) or heads)
     inner = getattr(config, "intermediate_size", None) or 4 * width
-    return layers * cached * size, layers * ((4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4)
+    return layers * cached * size, layers * (
+        (4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4
+    )
 
 
 def choose_budgets(network: Network, reserved_bytes: int) -> tuple[int, int]:
@@ -80,9 +88,15 @@ def choose_budgets(network: Network, reserved_bytes: int) -> tuple[int, int]:
     weights = sum(parameter.numel() for parameter in network.model.parameters()) * network.dtype.itemsize
     spare = free_bytes(network.device) - reserved_bytes - weights  # Each phase casts or packs the weights.
     share = 0.7 if network.device.type == "cuda" else 0.4
-    cache, activations = (1 << max(int(share * spare / cost), 256).bit_length() - 1 for cost in token_bytes(network))
+    cache, activations = (
+        1 << max(int(share * spare / cost), 256).bit_length() - 1 for cost in token_bytes(network)
+    )
     return min(cache, 1 << 22), min(activations, 1 << 16)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error) or "bad_alloc" in str(error)
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or "can't allocate memory" in str(error)
+        or "bad_alloc" in str(error)
+    )

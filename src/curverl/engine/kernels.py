@@ -13,6 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from curverl.engine.network import Network
 
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
 
 @contextmanager
 def _forwards(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
@@ -40,7 +42,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product
 
 
-def product_for(network: Network) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+def product_for(network: Network) -> Product:
     """`F.linear`, by the quickest library. It records no gradient."""
     return _onednn_linear if _has_onednn(network) else F.linear
 
@@ -77,26 +79,32 @@ def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
 
 class _AccumulatingLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight = weight
-        return F.linear(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
         (x,), grad = ctx.saved_tensors, grads[0].flatten(0, -2)
-        needs_input, needs_weight, needs_bias = ctx.needs_input_grad
+        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         if needs_weight:
             add_product(ctx.weight, grad.T, x.flatten(0, -2))
-        return (grad @ ctx.weight).view(x.shape) if needs_input else None, None, grad.sum(0) if needs_bias else None
+        return (
+            (grad @ ctx.weight).view(x.shape) if needs_input else None,
+            None,
+            grad.sum(0) if needs_bias else None,
+            None,
+        )
 
 
 def accumulating_linears(network: Network) -> AbstractContextManager[None]:
     """Add each weight's gradient in place, which makes small packs as cheap as large ones."""
     modules = _linears(network) if network.dtype == torch.float32 else []
+    product = product_for(network)
 
     def forward(module: nn.Linear, x: Tensor) -> Any:
-        return _AccumulatingLinear.apply(x, module.weight, module.bias)
+        return _AccumulatingLinear.apply(x, module.weight, module.bias, product)
 
     return _forwards({module: partial(forward, module) for module in modules})
 
@@ -106,7 +114,13 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        scale = (
+            torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+            .square_()
+            .div_(x.shape[-1])
+            .add_(epsilon)
+            .rsqrt_()
+        )
         ctx.save_for_backward(x, weight, scale)
         return (x * scale).mul_(weight)
 
@@ -115,7 +129,14 @@ class _RMSNorm(torch.autograd.Function):
         (x, weight, scale), grad = ctx.saved_tensors, grads[0].contiguous()
         # LayerNorm's fused kernel, given a mean of 0, differs only by its term for that mean.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, ctx.needs_input_grad[1], False]
+            grad,
+            x,
+            weight.shape,
+            torch.zeros_like(scale),
+            scale,
+            weight,
+            None,
+            [True, ctx.needs_input_grad[1], False],
         )
         return grad_x.add_((grad @ weight)[..., None] * scale / x.shape[-1]), grad_weight, None
 
@@ -128,7 +149,11 @@ def lean_norms(network: Network) -> AbstractContextManager[None]:
             return type(module).forward(module, x)
         return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
 
-    norms = [m for m in network.model.modules() if type(m).__name__.endswith("RMSNorm") and hasattr(m, "variance_epsilon")]
+    norms = [
+        m
+        for m in network.model.modules()
+        if type(m).__name__.endswith("RMSNorm") and hasattr(m, "variance_epsilon")
+    ]
     return _forwards({norm: partial(forward, norm) for norm in norms})
 
 

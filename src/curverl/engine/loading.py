@@ -59,8 +59,14 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, trust_remote
             return load_adapter(load_model(base, dtype, device, trust_remote_code), name).merge_and_unload()
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         # The default attention silently leaves the cap out.
-        capped = {"attn_implementation": "eager"} if getattr(config.get_text_config(), "attn_logit_softcapping", None) else {}
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **capped)
+        capped = (
+            {"attn_implementation": "eager"}
+            if getattr(config.get_text_config(), "attn_logit_softcapping", None)
+            else {}
+        )
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trust_remote_code, **capped
+        )
     for parameter in model.parameters():
         # A mapped file's alignment would change the products' rounding between a run and its resume.
         parameter.data = parameter.data.to(device, copy=True)
@@ -78,7 +84,13 @@ def new_adapter(model: Any, base: str, rank: int, alpha: float, seed: int) -> An
     from peft import LoraConfig, get_peft_model
 
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM", fan_in_fan_out=transposed)
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+        fan_in_fan_out=transposed,
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         adapted = get_peft_model(model, config)
@@ -102,9 +114,18 @@ def find_endings(model: Any, tokenizer: Any) -> Endings:
     """Every way in which this model's family ends a response."""
     sources = (model.generation_config, model.config.get_text_config(), tokenizer)
     declared = [getattr(source, "eos_token_id", None) for source in sources]
-    tokens = {token for ids in declared for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None}
+    tokens = {
+        token
+        for ids in declared
+        for token in (ids if isinstance(ids, list | tuple) else [ids])
+        if token is not None
+    }
     stops = model.generation_config.stop_strings or ()
-    return Endings(tokenizer, frozenset(tokens | _end_of_turn(tokenizer)), (stops,) if isinstance(stops, str) else tuple(stops))
+    return Endings(
+        tokenizer,
+        frozenset(tokens | _end_of_turn(tokenizer)),
+        (stops,) if isinstance(stops, str) else tuple(stops),
+    )
 
 
 def _end_of_turn(tokenizer: Any) -> set[int]:

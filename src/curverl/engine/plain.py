@@ -35,11 +35,17 @@ class PlainSampler:
         ended = [False] * len(rollouts)
         seen = None
         if decoding.repetition_penalty != 1:
-            seen = prompts.new_zeros(len(rollouts), network.vocabulary, dtype=torch.bool).scatter_(1, prompts, True)
+            seen = prompts.new_zeros(len(rollouts), network.vocabulary, dtype=torch.bool).scatter_(
+                1, prompts, True
+            )
 
         def force_choice(_: Tensor, logits: Tensor) -> Tensor:
-            tokens, figures = chooser.choose(logits.float(), chooser.noise(streams, 1)[0].to(logits.device), seen)
-            for row, (token, (logprob, entropy)) in enumerate(zip(tokens.tolist(), figures.tolist(), strict=True)):
+            tokens, figures = chooser.choose(
+                logits.float(), chooser.noise(streams, 1)[0].to(logits.device), seen
+            )
+            for row, (token, (logprob, entropy)) in enumerate(
+                zip(tokens.tolist(), figures.tolist(), strict=True)
+            ):
                 if not ended[row]:
                     append(rollouts[row], token, logprob, entropy)
                     ended[row] = self.endings.close(rollouts[row], request.prompt, decoding)
@@ -76,7 +82,11 @@ def plain_pass(
             if objective is not None:
                 loss = -completion.advantage * logp.sum()
                 if completion.reference_logprobs is not None:
-                    loss += objective.kl * completion.count * kl_estimate(logp, completion.reference_logprobs).sum()
+                    loss += (
+                        objective.kl
+                        * completion.count
+                        * kl_estimate(logp, completion.reference_logprobs).sum()
+                    )
                 if objective.entropy_bonus:
                     loss += objective.entropy_bonus * completion.count * (logp_TV.exp() * logp_TV).sum()
                 (loss / objective.denominator).backward()

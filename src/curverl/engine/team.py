@@ -71,7 +71,9 @@ class Team:
             yield
         except RuntimeError as error:
             if self.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
-                raise Stopped("another process of this run died; the same command goes on from what was saved", 1) from None
+                raise Stopped(
+                    "another process of this run died; the same command goes on from what was saved", 1
+                ) from None
             raise
 
 

@@ -18,10 +18,21 @@ class Graded:
     verdict: Verdict
 
     def row(self, problem: Problem) -> Row:
-        row = {"problem_id": problem.id, "sample": self.rollout.index, "problem": problem.text, "gold": problem.gold}
-        row |= {"completion": self.completion, "reward": self.verdict.reward, "tokens": len(self.rollout.tokens)}
+        row = {
+            "problem_id": problem.id,
+            "sample": self.rollout.index,
+            "problem": problem.text,
+            "gold": problem.gold,
+        }
+        row |= {
+            "completion": self.completion,
+            "reward": self.verdict.reward,
+            "tokens": len(self.rollout.tokens),
+        }
         row |= {"truncated": self.rollout.truncated}
-        return row | {key: value for key, value in self.verdict._asdict().items() if value and key != "reward"}
+        return row | {
+            key: value for key, value in self.verdict._asdict().items() if value and key != "reward"
+        }
 
 
 @dataclass(frozen=True)
@@ -40,7 +51,9 @@ class Examiner:
 
         for rollout in self.sampler.sample(requests, self.decoding):
             problem, completion = problems[rollout.request], self.response_prefix + rollout.text
-            verdict = self.grader.submit(completion, problem.gold, problem=problem.text, row=problem.row, truncated=rollout.truncated)
+            verdict = self.grader.submit(
+                completion, problem.gold, problem=problem.text, row=problem.row, truncated=rollout.truncated
+            )
             waiting.append((rollout, completion, verdict))
             while waiting and waiting[0][2].done():
                 yield collect()

@@ -28,7 +28,9 @@ def _is_header(cells: Sequence[str]) -> bool:
 
 def read_samples(paths: Sequence[Path]) -> Iterator[Sample]:
     """A folder stands for its `samples*.jsonl`. A row's benchmark is its `benchmark`, or else its file's name."""
-    found = [file for path in paths for file in (Evaluation(path).samples_files() if path.is_dir() else [path])]
+    found = [
+        file for path in paths for file in (Evaluation(path).samples_files() if path.is_dir() else [path])
+    ]
     for path in {file.resolve(): file for file in found}.values():
         for place, row in read_file(path, _is_header, growing=True):
             where = f"{path}, {place}"
@@ -36,12 +38,25 @@ def read_samples(paths: Sequence[Path]) -> Iterator[Sample]:
                 row = {column_key(key): value for key, value in row.items()}
                 if missing := [key for key in _REQUIRED if key not in row]:
                     found_keys = ", ".join(excerpt(key, 30) for key in list(row)[:12])
-                    raise UserError(f"{where}: no {missing[0]!r}; a sample needs {', '.join(_REQUIRED)}, and this has {found_keys or 'nothing'}")
+                    raise UserError(
+                        f"{where}: no {missing[0]!r}; a sample needs {', '.join(_REQUIRED)}, and this has {found_keys or 'nothing'}"
+                    )
             problem_id, completion = row["problem_id"], row["completion"]
             if not isinstance(problem_id, str | int | float) or problem_id == "":
                 raise UserError(f"{where}: problem_id must be text or a number, not {excerpt(problem_id)}")
             if not isinstance(completion, str):
-                raise UserError(f'{where}: completion must be text, not {excerpt(completion)}; write "" for a sample with no answer')
+                raise UserError(
+                    f'{where}: completion must be text, not {excerpt(completion)}; write "" for a sample with no answer'
+                )
             if len(completion) > MAX_COMPLETION_CHARACTERS:
-                raise UserError(f"{where}: the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters")
-            yield Sample(where, str(row.get("benchmark") or path.stem), str(problem_id).strip(), row["gold"], completion, row)
+                raise UserError(
+                    f"{where}: the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters"
+                )
+            yield Sample(
+                where,
+                str(row.get("benchmark") or path.stem),
+                str(problem_id).strip(),
+                row["gold"],
+                completion,
+                row,
+            )

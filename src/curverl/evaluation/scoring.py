@@ -42,25 +42,36 @@ class _Scorer:
         answer = last_box(sample.completion) or ""
         if self.grader.name != "math" and not answer:  # Other graders need no box, so the whole text votes.
             answer = sample.completion.strip()
-            answer = answer if len(answer) <= 200 else f"\\text{{{hashlib.sha256(ascii(answer).encode()).hexdigest()}}}"
+            answer = (
+                answer
+                if len(answer) <= 200
+                else f"\\text{{{hashlib.sha256(ascii(answer).encode()).hexdigest()}}}"
+            )
         if self.stored_rewards:
             self._count(problem, answer, 1, _stored(sample))
         elif self.grader.name == "math":
             problem.counts[answer] += 1
         else:
-            text, truncated = str(sample.row.get("problem", "")), sample.row.get("truncated") in (True, "True", "true")
+            text, truncated = (
+                str(sample.row.get("problem", "")),
+                sample.row.get("truncated") in (True, "True", "true"),
+            )
             key = hashlib.sha256(ascii((sample[1:5], truncated)).encode()).digest()
             if key not in self.asked:
                 if len(self.asked) > 64 * _IN_FLIGHT:
                     self.asked.clear()
-                self.asked[key] = self.grader.submit(sample.completion, sample.gold, problem=text, row=sample.row, truncated=truncated)
+                self.asked[key] = self.grader.submit(
+                    sample.completion, sample.gold, problem=text, row=sample.row, truncated=truncated
+                )
             self._await(problem, answer, 1, self.asked[key])
 
     def _problem(self, sample: Sample) -> _Problem:
         problem = self.problems.get((sample.benchmark, sample.problem_id))
         if problem is None:
             if not alternatives(sample.gold):
-                raise UserError(f"{sample.where}: the gold is empty; fill it in, or remove this problem's samples")
+                raise UserError(
+                    f"{sample.where}: the gold is empty; fill it in, or remove this problem's samples"
+                )
             problem = self.problems[sample.benchmark, sample.problem_id] = _Problem(sample.gold, sample.where)
         elif problem.gold != sample.gold and alternatives(problem.gold) != alternatives(sample.gold):
             raise UserError(
@@ -97,12 +108,18 @@ class _Scorer:
         if self.timeouts:
             log.warning("%d samples ran out of grading time or memory", self.timeouts)
         if self.failures:
-            log.warning("The grader failed on %d samples, which are left out. For the problem at %s", self.failures.total(), next(iter(self.failures)))
+            log.warning(
+                "The grader failed on %d samples, which are left out. For the problem at %s",
+                self.failures.total(),
+                next(iter(self.failures)),
+            )
         keys = self._candidate_keys()
         benchmarks: dict[str, list[Tally]] = defaultdict(list)
         for (benchmark, problem_id), problem in sorted(self.problems.items()):
             if not problem.counts:
-                raise UserError(f"{problem.where}: the grader failed on every sample of this problem; fix the grader")
+                raise UserError(
+                    f"{problem.where}: the grader failed on every sample of this problem; fix the grader"
+                )
             votes, right = Counter[str](), Counter[str]()
             for answer, count in problem.counts.items():
                 votes[keys[answer]] += count

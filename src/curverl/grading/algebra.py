@@ -27,8 +27,14 @@ _COSTLY = (MemoryError, RecursionError, OverflowError)
 def _parse(text: str) -> Any:
     """With every decimal made exact, since Math-Verify rounds floats to six places."""
     exact = re.sub(r"(\d+)\.(\d+)", lambda m: rf"(\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}})", text)
-    exact = re.sub(r"(\d) ?\^\\circ", r"\1 \\cdot \\frac{\\pi}{180}", exact) if "\\" in exact.replace("\\circ", "") else exact
-    parsed = latex2sympy(exact.replace("\\newline", "\\\\"), conversion_config=ConversionConfig(lowercase_symbols=False))
+    exact = (
+        re.sub(r"(\d) ?\^\\circ", r"\1 \\cdot \\frac{\\pi}{180}", exact)
+        if "\\" in exact.replace("\\circ", "")
+        else exact
+    )
+    parsed = latex2sympy(
+        exact.replace("\\newline", "\\\\"), conversion_config=ConversionConfig(lowercase_symbols=False)
+    )
     return parsed.xreplace({sympy.Symbol("i"): sympy.I})
 
 
@@ -42,14 +48,17 @@ def _is_scalar(expression: Any) -> bool:
 
 def _at_a_point(expression: Any, point: int = 0) -> Any:
     """Each symbol gets an arbitrary value that depends on its name alone."""
-    values = {s: sympy.Rational(zlib.crc32(f"{s} {point}".encode()) % 9973 + 5000, 7919) for s in expression.free_symbols}
+    values = {
+        s: sympy.Rational(zlib.crc32(f"{s} {point}".encode()) % 9973 + 5000, 7919)
+        for s in expression.free_symbols
+    }
     return expression.xreplace(values)
 
 
 def _differs(difference: Any) -> bool | None:
     """Whether a constant is not 0, however small it is; None if it has no numerical value."""
     try:
-        value = difference.evalf(15, strict=True, maxn=1000)
+        value = difference.evalf(15, strict=True, maxn=300)
     except PrecisionExhausted:
         return False
     parts = value.as_real_imag()
@@ -72,13 +81,19 @@ class MathVerify:
         if _is_scalar(left) and _is_scalar(right):
             left, right = left.doit(), right.doit()
             for decimal, other in (gold, right), (answer, left):
-                if isinstance(decimal, Number) and decimal.numeral.digits and (value := other.evalf(60)).is_Float:
+                if (
+                    isinstance(decimal, Number)
+                    and decimal.numeral.digits
+                    and (value := other.evalf(60)).is_Float
+                ):
                     return decimal.numeral.matches(Numeral(Fraction(str(value))))
             # Math-Verify takes a tiny difference for none, and misses identities between constants.
             differs = _differs(_at_a_point(left - right))
             if differs or (differs is False and not (left - right).free_symbols):
                 return not differs
-        return bool(verify(left, right, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True))
+        return bool(
+            verify(left, right, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
+        )
 
     def key(self, answer: Answer) -> str:
         try:
@@ -91,7 +106,11 @@ class MathVerify:
                 return str(getattr(expression, "canonical", expression))
             value = _at_a_point(expression.doit())
             with suppress(TypeError):
-                if not value.is_Rational and _differs(value - (near := sympy.Rational(value.evalf(40)).limit_denominator(10**6))) is False:
+                if (
+                    not value.is_Rational
+                    and _differs(value - (near := sympy.Rational(value.evalf(40)).limit_denominator(10**6)))
+                    is False
+                ):
                     value = near
             return str(value) if value.is_Rational else _digits(value)
         except _COSTLY:
@@ -105,11 +124,11 @@ def _digits(value: Any) -> str:
 
 
 def _parse_numerals_only() -> None:
-    """SymPy reads a string by `eval`. The LaTeX parser hands it numerals; nothing else may get there."""
+    """SymPy reads a string by `eval`. Only numerals and bare names may get there."""
     stock = sympy_parser.parse_expr
 
     def parse_expr(text: str, *args: Any, **kwargs: Any) -> Any:
-        if not re.fullmatch(r"[-+\d.eE/ ]+", text):
+        if not re.fullmatch(r"[-+\d.eE/ ]+|[a-zA-Z]\w*", text):
             raise ValueError("not a numeral")
         return stock(text, *args, **kwargs)
 
@@ -118,9 +137,10 @@ def _parse_numerals_only() -> None:
 
 def start() -> Handler:
     logging.getLogger("math_verify").setLevel(logging.ERROR)
-    _parse_numerals_only()
     algebra = MathVerify()
-    is_right(r"\frac{x+\sqrt{2}}{2}", [r"\frac{x}{2}+2^{-1/2}"], algebra)  # The parser's first use is slow.
+    # First uses are slow, and import parts of SymPy that read strings of their own.
+    is_right("(x+1)^2", ["x^2+2x+1"], algebra)
+    _parse_numerals_only()
     limit_memory()
 
     def handle(answer: str, golds: tuple[str, ...] | None = None) -> bool | str:

@@ -81,7 +81,9 @@ class _Judge:
                 return self.equal(only, answer)
             case _, Collection(kind="set", items=[only]):
                 return self.equal(gold, only)
-            case (Collection(kind="list"), Number()) | (Number(), Collection(kind="list")) if "," in gold.text and "," in answer.text:
+            case (Collection(kind="list"), Number()) | (Number(), Collection(kind="list")) if (
+                "," in gold.text and "," in answer.text
+            ):
                 # Beside a list, 100,200 is a list too.
                 return self.equal(*(read_answer(side.text.replace(",", ", ")) for side in (gold, answer)))
             case (Collection(), _) | (_, Collection()):
@@ -113,7 +115,9 @@ class _Judge:
         letters = [side.letter if isinstance(side, Choice) else side.text for side in (gold, answer)]
         if all(re.fullmatch("[A-Ja-j]", letter) for letter in letters):
             return letters[0].upper() == letters[1].upper()
-        gold_content, content = (side.content if isinstance(side, Choice) else side for side in (gold, answer))
+        gold_content, content = (
+            side.content if isinstance(side, Choice) else side for side in (gold, answer)
+        )
         return gold_content is not None and content is not None and self.equal(gold_content, content)
 
     def _quantity(self, gold: Answer, answer: Answer) -> bool:
@@ -179,7 +183,9 @@ def candidate_key(answer: str, algebra: Algebra) -> str:
                 return key(only)
             case Collection():
                 keys = [key(item) for item in node.items]
-                return f"{node.kind.replace('list', 'set')}{sorted(keys) if node.kind in _UNORDERED else keys}"
+                return (
+                    f"{node.kind.replace('list', 'set')}{sorted(keys) if node.kind in _UNORDERED else keys}"
+                )
         return "" if _is_blank(node) else algebra.key(node)
 
     return key(read_answer(answer))

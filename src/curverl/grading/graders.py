@@ -59,16 +59,29 @@ class Grader:
         math_deadline = (settings.grader_timeout if self.name == "math" else None) or 5
         self._algebra = self._pool = Pool("curverl.grading.algebra:start", (), math_deadline, workers)
         if self.name == "math-verify":
-            self._pool = Pool("curverl.grading.handlers:math_verify", (), settings.grader_timeout or 30, workers)
+            self._pool = Pool(
+                "curverl.grading.handlers:math_verify", (), settings.grader_timeout or 30, workers
+            )
         elif self.name != "math":
-            self._pool = Pool("curverl.grading.handlers:users_function", (self.name,), settings.grader_timeout or 30, workers)
+            self._pool = Pool(
+                "curverl.grading.handlers:users_function",
+                (self.name,),
+                settings.grader_timeout or 30,
+                workers,
+            )
             self._pool.warm()
         self._threads = ThreadPoolExecutor(workers, "curverl-grader")
         self._judge = lru_cache(_CACHED_ANSWERS)(self._judge_answer)
         self.candidate = lru_cache(_CACHED_ANSWERS)(self._candidate)
 
     def submit(
-        self, completion: str, gold: Any, *, problem: str = "", row: Mapping[str, Any] | None = None, truncated: bool = False
+        self,
+        completion: str,
+        gold: Any,
+        *,
+        problem: str = "",
+        row: Mapping[str, Any] | None = None,
+        truncated: bool = False,
     ) -> Future[Verdict]:
         if len(completion) > MAX_COMPLETION_CHARACTERS:
             raise UserError(f"a completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters")
@@ -78,7 +91,9 @@ class Grader:
             return self._later(lambda: _right_or_wrong(self._pool.call(completion, alternatives(gold))))
 
         def ask_users_function() -> Verdict:
-            status, value = self._pool.call(completion, gold, {"problem": problem, "row": row or {}, "truncated": truncated})
+            status, value = self._pool.call(
+                completion, gold, {"problem": problem, "row": row or {}, "truncated": truncated}
+            )
             return Verdict(value) if status == "ok" else Verdict(None, status == "costly", value)
 
         return self._later(ask_users_function)

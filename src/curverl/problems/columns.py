@@ -16,7 +16,16 @@ Chat = list[dict[str, str]]
 
 _PROBLEM = ("problem", "question", "prompt", "messages", "query")
 _VERL_GOLD = "reward_model.ground_truth"
-_GOLD = (_VERL_GOLD, "gold", "final_answer", "answer", "ground_truth", "expected_answer", "target", "solution")
+_GOLD = (
+    _VERL_GOLD,
+    "gold",
+    "final_answer",
+    "answer",
+    "ground_truth",
+    "expected_answer",
+    "target",
+    "solution",
+)
 # Beside one of these, the question alone is only part of the problem.
 _CONTEXT = ("body", "context", "passage", "choices", "options")
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -57,17 +66,23 @@ class Columns:
         """From the first rows. `flags` is what the column flags start with."""
         names = {column_key(name): name for row in rows for name in row}
         for row in rows:
-            inner = (f"{name}.{key}" for name, value in row.items() if isinstance(value, dict) for key in value)
+            inner = (
+                f"{name}.{key}" for name, value in row.items() if isinstance(value, dict) for key in value
+            )
             names |= {column_key(name): name for name in inner}
         found = "Its columns are " + ", ".join(excerpt(name, 30) for name in list(names.values())[:30])
 
         def pick(given: str | None, usual: Sequence[str], what: str) -> str:
             if given and all(lookup(row, given) is None for row in rows):
-                raise UserError(f"{source} has no column {given!r} for {flags}{what}-column; {suggest(given, names.values())}")
+                raise UserError(
+                    f"{source} has no column {given!r} for {flags}{what}-column; {suggest(given, names.values())}"
+                )
             if name := given or next((names[key] for key in usual if key in names), None):
                 return name
             template = f" or {flags}prompt-template" if what == "problem" else ""
-            raise UserError(f"{source}: found no {what} column. {found}; choose with {flags}{what}-column{template}")
+            raise UserError(
+                f"{source}: found no {what} column. {found}; choose with {flags}{what}-column{template}"
+            )
 
         gold = pick(settings.gold_column, _GOLD, "gold")
         if template := settings.prompt_template:
@@ -75,10 +90,17 @@ class Columns:
             # A word in braces is a misspelt column, unless it is a LaTeX argument.
             unknown = [f for f in re.findall(r"(?<![\w}^])\{([^\W\d]\w+)\}", template) if f not in fields]
             if unknown or not fields:
-                raise UserError(f"{flags}prompt-template: {source} has no column {excerpt(unknown[0]) if unknown else 'named in {braces}'}. {found}")
+                raise UserError(
+                    f"{flags}prompt-template: {source} has no column {excerpt(unknown[0]) if unknown else 'named in {braces}'}. {found}"
+                )
             return cls(template, gold, fields)
-        problem = pick(settings.problem_column, ("prompt", *_PROBLEM) if _VERL_GOLD in names else _PROBLEM, "problem")
-        context = next((names[key] for key in _CONTEXT if key in names and any(row.get(names[key]) for row in rows)), None)
+        problem = pick(
+            settings.problem_column, ("prompt", *_PROBLEM) if _VERL_GOLD in names else _PROBLEM, "problem"
+        )
+        context = next(
+            (names[key] for key in _CONTEXT if key in names and any(row.get(names[key]) for row in rows)),
+            None,
+        )
         if context and not settings.problem_column and _VERL_GOLD not in names:
             raise UserError(
                 f"{source}: the problem may be spread over several columns. {found}; choose with "
@@ -109,7 +131,11 @@ class Columns:
         value = lookup(row, self.gold)
         if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(v, dict) for v in value)):
             return value
-        if column_key(self.gold) == "solution" and len(str(value)) > _LONGEST_BARE_SOLUTION and "####" not in str(value):
+        if (
+            column_key(self.gold) == "solution"
+            and len(str(value)) > _LONGEST_BARE_SOLUTION
+            and "####" not in str(value)
+        ):
             value = last_box(str(value))
         if not (texts := [_text(text) for text in alternatives(value)]):
             raise Unusable("no gold")

@@ -20,7 +20,9 @@ from curverl.problems.tables import read_source
 log = logging.getLogger(__name__)
 
 _ROWS_TO_CHOOSE_BY = 100
-_ASKS_FOR_FORMAT = re.compile(r"(?:^|(?<=[.?!$\n]))[^.?!$\n]{0,200}(?:\\boxed|step by step)[^\n]{0,40}?(?:\.|$)")
+_ASKS_FOR_FORMAT = re.compile(
+    r"(?:^|(?<=[.?!$\n]))[^.?!$\n]{0,200}(?:\\boxed|step by step)[^\n]{0,40}?(?:\.|$)"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +62,14 @@ class Dataset:
         ]
 
 
-def load(source: str, settings: ColumnSettings, *, usual_split: str = "train", flags: str = "--", keep_rows: bool = False) -> Dataset:
+def load(
+    source: str,
+    settings: ColumnSettings,
+    *,
+    usual_split: str = "train",
+    flags: str = "--",
+    keep_rows: bool = False,
+) -> Dataset:
     rows = read_source(source, settings.split, usual_split, partial(could_be_header, settings))
     rows = ((where, row) for where, row in rows if any(cell not in (None, "") for cell in row.values()))
     if not (top := list(islice(rows, _ROWS_TO_CHOOSE_BY))):
@@ -93,7 +102,9 @@ def warn_of_overlap(training: Dataset, evaluation: Dataset) -> None:
 
     def essence(problem: Problem) -> str:
         asks = "\\boxed" in problem.text or "step by step" in problem.text
-        return "".join(((asks and _ASKS_FOR_FORMAT.sub("", problem.text).strip()) or problem.text).casefold().split())
+        return "".join(
+            ((asks and _ASKS_FOR_FORMAT.sub("", problem.text).strip()) or problem.text).casefold().split()
+        )
 
     trained = set(map(essence, training.problems))
     if shared := sum(essence(problem) in trained for problem in evaluation.problems):

@@ -38,7 +38,11 @@ def read_source(source: str, split: str | None, usual_split: str, is_header: IsH
         return read_hub(name, split or own_split, usual_split)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and path.suffix.lower() not in _SUFFIXES:
         return read_hub(source, split, usual_split)
-    hint = "check the path" if path.suffix or "/" in source else suggest(source, [*builtin.HUB, *builtin.GENERATED])
+    hint = (
+        "check the path"
+        if path.suffix or "/" in source
+        else suggest(source, [*builtin.HUB, *builtin.GENERATED])
+    )
     raise UserError(f"{source}: no such file or data set; {hint}")
 
 
@@ -47,7 +51,9 @@ def _split_files(folder: Path, split: str | None, usual_split: str) -> list[Path
     chosen = [file for file in files if (split or usual_split) in file.stem.lower()]
     if not chosen and (split or len(files) != 1):
         names = ", ".join(file.name for file in files[:10]) or "no data file"
-        raise UserError(f"{folder} has no {split or usual_split!r} file (it holds {names}); name the file itself")
+        raise UserError(
+            f"{folder} has no {split or usual_split!r} file (it holds {names}); name the file itself"
+        )
     return chosen or files
 
 
@@ -88,7 +94,9 @@ def _parquet(path: Path) -> Iterator[Row]:
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
             yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not a readable Parquet file ({describe(error)}); write or fetch it again") from None
+        raise UserError(
+            f"{path} is not a readable Parquet file ({describe(error)}); write or fetch it again"
+        ) from None
 
 
 def _delimited(path: Path, is_header: IsHeader) -> Rows:
@@ -99,7 +107,11 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
         if not top:
             return
         # The header is the first line that names the wanted columns or, failing that, the widest.
-        readings = [(n, sep, next(csv.reader([line], delimiter=sep), [])) for n, line in enumerate(top) for sep in ",\t;|"]
+        readings = [
+            (n, sep, next(csv.reader([line], delimiter=sep), []))
+            for n, line in enumerate(top)
+            for sep in ",\t;|"
+        ]
         widest = max(readings[:12], key=lambda reading: len(reading[2]))
         above, separator, header = next((r for r in readings if is_header(r[2])), widest)
         keys = [column_key(name) for name in header if name.strip()]
@@ -113,7 +125,10 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
                     raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
                 if any(cell.strip() for cell in cells):
                     cells += [""] * (len(header) - len(cells))
-                    yield f"line {line}", {name.strip(): c for name, c in zip(header, cells, strict=False) if name.strip()}
+                    yield (
+                        f"line {line}",
+                        {name.strip(): c for name, c in zip(header, cells, strict=False) if name.strip()},
+                    )
                 line = above + 2 + reader.line_num
         except csv.Error as error:
             raise UserError(

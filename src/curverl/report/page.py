@@ -23,7 +23,11 @@ def _data_url(text: str, kind: str) -> str:
 def _abridged(value: object) -> str:
     """The end is kept, since the answer stands there."""
     text, half = str(value), _SHOWN_CHARACTERS // 2
-    return text if len(text) <= 2 * half else f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    return (
+        text
+        if len(text) <= 2 * half
+        else f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    )
 
 
 def write_report(folders: Sequence[Path], out: Path, export: Path | None = None) -> None:
@@ -33,16 +37,26 @@ def write_report(folders: Sequence[Path], out: Path, export: Path | None = None)
     sources = read_sources(folders)
     runs, scored = [run for run in sources.runs if run.metrics], sources.scored
     results = Results.of(scored) if scored else None
-    tables = {"results.csv": results.csv(), "results.md": results.markdown(), "results.tex": results.latex()} if results else {}
+    tables = (
+        {"results.csv": results.csv(), "results.md": results.markdown(), "results.tex": results.latex()}
+        if results
+        else {}
+    )
     charts = {
         "scores": list(score_charts(scored)) if scored else [],
         "training": list(training_charts(runs)) if runs else [],
         "weighting": list(weighting_charts(runs)),
     }
-    environment = Environment(loader=PackageLoader("curverl.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = Environment(
+        loader=PackageLoader("curverl.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters |= {"percent": percent, "data_url": _data_url, "abridged": _abridged}
-    page = environment.get_template("page.html").render(sources=sources, results=results, tables=tables, charts=charts)
+    page = environment.get_template("page.html").render(
+        sources=sources, results=results, tables=tables, charts=charts
+    )
     files.write_text(out, page)
     if export:
-        for name, text in (tables | {f"{chart.name}.svg": chart.svg for group in charts.values() for chart in group}).items():
+        for name, text in (
+            tables | {f"{chart.name}.svg": chart.svg for group in charts.values() for chart in group}
+        ).items():
             files.write_text(export / name, text)

@@ -50,5 +50,13 @@ def score_charts(scored: Sequence[Scored]) -> Iterator[Chart]:
         axes.grid(False)
 
     yield draw("pass-at-k", "pass@k against k", "Bands are 95% intervals over problems.", curves)
-    yield draw("plane", f"pass@1 against pass@{k}", "Up and to the right is better. Bars are 95% intervals.", plane)
-    yield draw("spectrum", "Solvability spectrum", "Problems by how many of their samples are right.", spectrum, max(3.1, 0.22 * len(scored)))
+    yield draw(
+        "plane", f"pass@1 against pass@{k}", "Up and to the right is better. Bars are 95% intervals.", plane
+    )
+    yield draw(
+        "spectrum",
+        "Solvability spectrum",
+        "Problems by how many of their samples are right.",
+        spectrum,
+        max(3.1, 0.22 * len(scored)),
+    )

@@ -67,7 +67,11 @@ def _members(path: Path) -> list[Path]:
 
 def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
     config, metrics, evaluations = run.config(), run.rows("metrics.jsonl"), []
-    for path in [run.path / "before", *(run.at("evals", step) for step in run.steps_in("evals")), run.path / "after"]:
+    for path in [
+        run.path / "before",
+        *(run.at("evals", step) for step in run.steps_in("evals")),
+        run.path / "after",
+    ]:
         if scored := _scored(Evaluation(path), path.name if alone else f"{label} {path.name}"):
             evaluations.append((Evaluation(path).manifest()["step"], scored))
     # The table has the start and the latest; the rest make a curve.
@@ -86,7 +90,9 @@ def _scored(folder: Evaluation, label: str) -> Scored | None:
     for file in folder.samples_files():
         rows = [row for _, row in islice(jsonl.read(file, growing=True), _SAMPLES_LOOKED_AT)]
         for is_right in True, False:
-            one_a_problem = {row.get("problem_id"): row for row in reversed(rows) if (row.get("reward") == 1) == is_right}
+            one_a_problem = {
+                row.get("problem_id"): row for row in reversed(rows) if (row.get("reward") == 1) == is_right
+            }
             examples += list(one_a_problem.values())[-_EXAMPLES // 2 :]
     dropped = sum(folder.manifest().get("dropped_prompts", {}).values())
     return Scored(label, folder.tallies(), jsonl.read_json(folder.path / "eval.json"), examples, dropped)

@@ -10,8 +10,15 @@ from curverl.report.sources import Scored
 from curverl.stats.intervals import Figure, mean_of_benchmarks
 from curverl.stats.scores import per_problem
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
-_LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"} | {sign: "\\" + sign for sign in "&%$#_{}"}
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+}
+_LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"} | {
+    sign: "\\" + sign for sign in "&%$#_{}"
+}
 
 
 def percent(share: float) -> str:
@@ -41,7 +48,10 @@ class Results:
         def cell(one: Scored, span: list[str]) -> list[Figure]:
             if not one.tallies.keys() >= set(span):
                 return []
-            return [mean_of_benchmarks([per_problem(figure, one.tallies[name]) for name in span]) for figure in figures]
+            return [
+                mean_of_benchmarks([per_problem(figure, one.tallies[name]) for name in span])
+                for figure in figures
+            ]
 
         columns = names + (["Mean"] if len(names) > 1 else [])
         return cls(figures, columns, [(one.label, [cell(one, span) for span in spans]) for one in scored])
@@ -50,23 +60,45 @@ class Results:
         def text(cell: list[Figure]) -> str:
             return " / ".join(percent(figure["value"]) for figure in cell) or "-"
 
-        return [[" / ".join(self.figures), *self.columns], *([label, *map(text, cells)] for label, cells in self.rows)]
+        return [
+            [" / ".join(self.figures), *self.columns],
+            *([label, *map(text, cells)] for label, cells in self.rows),
+        ]
 
     def csv(self) -> str:
         rows: list[list[object]] = [["model", "benchmark", "figure", "value", "low", "high"]]
         for label, cells in self.rows:
             for column, cell in zip(self.columns, cells, strict=True):
-                rows += [[label, column, name, f["value"], f["low"], f["high"]] for name, f in zip(self.figures, cell, strict=False)]
+                rows += [
+                    [label, column, name, f["value"], f["low"], f["high"]]
+                    for name, f in zip(self.figures, cell, strict=False)
+                ]
         return as_csv(rows)
 
     def markdown(self) -> str:
-        grid = [[re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(cell.split())) for cell in row] for row in self._grid()]
+        grid = [
+            [re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(cell.split())) for cell in row]
+            for row in self._grid()
+        ]
         grid.insert(1, ["---", *["---:"] * len(self.columns)])
         return "".join(f"| {' | '.join(row)} |\n" for row in grid)
 
     def latex(self) -> str:
-        head, *body = (" & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in self._grid())
-        return "\n".join([rf"\begin{{tabular}}{{l{'c' * len(self.columns)}}}", r"\hline", head, r"\hline", *body, r"\hline", "\\end{tabular}\n"])
+        head, *body = (
+            " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
+            for row in self._grid()
+        )
+        return "\n".join(
+            [
+                rf"\begin{{tabular}}{{l{'c' * len(self.columns)}}}",
+                r"\hline",
+                head,
+                r"\hline",
+                *body,
+                r"\hline",
+                "\\end{tabular}\n",
+            ]
+        )
 
 
 def as_csv(rows: Sequence[Sequence[object]]) -> str:
@@ -74,6 +106,7 @@ def as_csv(rows: Sequence[Sequence[object]]) -> str:
     text = io.StringIO()
     for row in rows:
         csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerow(
-            "'" + cell if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in row
+            "'" + cell if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+            for cell in row
         )
     return text.getvalue()

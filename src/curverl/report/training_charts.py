@@ -69,8 +69,15 @@ def weighting_charts(runs: Sequence[Trained]) -> Iterator[Chart]:
         runs = list({run.config.get("rule"): run for run in reversed(runs)}.values())[::-1]
     for number, run in enumerate(runs, 1):
         suffix, of = (f"-{number}", f": {run.label}") if len(runs) > 1 else ("", "")
-        yield draw(f"pass-rates{suffix}", f"Pass rates through training{of}", "The share of each step's prompts at each pass rate.", partial(_pass_rates, run))
-        caption = "Means over the first and last thirds of training. Each curve is scaled to a highest point of 1."
+        yield draw(
+            f"pass-rates{suffix}",
+            f"Pass rates through training{of}",
+            "The share of each step's prompts at each pass rate.",
+            partial(_pass_rates, run),
+        )
+        caption = (
+            "Means over the first and last thirds of training. Each curve is scaled to a highest point of 1."
+        )
         yield draw(f"weights{suffix}", f"Weights{of}", caption, partial(_weights, run))
 
 
@@ -78,7 +85,9 @@ def _pass_rates(run: Trained, axes: Axes) -> None:
     counts = _pooled([row["pass_rate_histogram"] for row in run.metrics])
     half_bin, shares = 0.5 / (counts.shape[1] - 1), counts / np.maximum(counts.sum(1, keepdims=True), 1e-9)
     extent = (0.5, run.metrics[-1]["step"] + 0.5, -half_bin, 1 + half_bin)
-    image = axes.imshow(shares.T, origin="lower", aspect="auto", extent=extent, cmap="Blues", vmin=0, interpolation="none")
+    image = axes.imshow(
+        shares.T, origin="lower", aspect="auto", extent=extent, cmap="Blues", vmin=0, interpolation="none"
+    )
     axes.figure.colorbar(image, ax=axes)
     axes.set_ylabel("pass rate")
     axes.grid(False)
@@ -92,11 +101,20 @@ def _weights(run: Trained, axes: Axes) -> None:
 
     def curve(weights: Floats, label: str, style: str, shade: str) -> None:
         if (known := np.isfinite(weights)).any():
-            axes.plot(rates[known], weights[known] / (np.abs(weights[known]).max() or 1), style, color=shade, markersize=4, label=label)
+            axes.plot(
+                rates[known],
+                weights[known] / (np.abs(weights[known]).max() or 1),
+                style,
+                color=shade,
+                markersize=4,
+                label=label,
+            )
 
     curve(thirds[0], f"{rule}, early", "o-", "#8FC1E3")
     curve(thirds[-1], f"{rule}, late", "o-", colour(0))
     for number, (name, label) in enumerate([("grpo", "GRPO"), ("maxrl", "MaxRL")], 1):
         weights = Estimator(name)._weights(Groups.of_rates(rates, rollouts))
         curve(np.where(weights > 0, weights, np.nan), label, "--", colour(number))
-    axes.set(xlabel="pass rate", ylabel="relative weight", xlim=(0, 1), ylim=(min(axes.get_ylim()[0], 0), 1.05))
+    axes.set(
+        xlabel="pass rate", ylabel="relative weight", xlim=(0, 1), ylim=(min(axes.get_ylim()[0], 0), 1.05)
+    )

@@ -40,7 +40,9 @@ class Folder:
             raise UserError(f"{file} is damaged: it lists no formats; restore it from a copy")
         for name, version in stored.items():
             if version != known.get(name):
-                raise UserError(f"{self.path} has {name} format {version}, which this release cannot read; upgrade curverl")
+                raise UserError(
+                    f"{self.path} has {name} format {version}, which this release cannot read; upgrade curverl"
+                )
         return manifest
 
     @property
@@ -56,7 +58,11 @@ class Folder:
             names = [entry.name for entry in self.path.iterdir()] if self.path.exists() else []
         others = set(names) - {_LOCK, ".DS_Store", files.partial_of(Path("manifest.json")).name}
         if others and self.kind != kind:
-            holds = f"holds a curverl {self.kind}" if self.kind else f"holds other files, such as {excerpt(min(others))}"
+            holds = (
+                f"holds a curverl {self.kind}"
+                if self.kind
+                else f"holds other files, such as {excerpt(min(others))}"
+            )
             raise UserError(f"{self.path} {holds}; give --out a new or empty folder")
 
     @contextmanager
@@ -69,7 +75,9 @@ class Folder:
                 try:
                     lock.acquire()
                 except Timeout:
-                    raise UserError(f"{self.path} is in use by another curverl; wait for it, or give another --out") from None
+                    raise UserError(
+                        f"{self.path} is in use by another curverl; wait for it, or give another --out"
+                    ) from None
             self.note(curverl=kind, formats=FORMATS[kind])
             yield
         finally:
@@ -80,7 +88,9 @@ class Folder:
         return read_recipe(file) if file.exists() else {}
 
     def write_config(self, config: Settings) -> None:
-        files.write_text(self.path / "config.toml", tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)))
+        files.write_text(
+            self.path / "config.toml", tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
+        )
 
     def refuse_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         changes = [
@@ -89,7 +99,15 @@ class Folder:
             if key in before and before[key] != value
         ]
         if changes:
-            raise UserError("\n".join([f"{self.path} was started with other settings:", *changes, "Restore them to go on, or give another --out."]))
+            raise UserError(
+                "\n".join(
+                    [
+                        f"{self.path} was started with other settings:",
+                        *changes,
+                        "Restore them to go on, or give another --out.",
+                    ]
+                )
+            )
 
 
 def _shown(value: object) -> str:

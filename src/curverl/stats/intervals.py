@@ -51,10 +51,16 @@ def paired_mean(benchmarks: Sequence[ArrayLike]) -> Figure:
     if problems <= len(tables):
         return {"value": value, "low": -1.0, "high": 1.0}
     # Benchmarks count equally, whatever their size.
-    centred = np.hstack([(table - table.mean()) * problems / (len(tables) * table.shape[1]) for table in tables])
+    centred = np.hstack(
+        [(table - table.mean()) * problems / (len(tables) * table.shape[1]) for table in tables]
+    )
     by_seed, by_problem = centred.mean(1, keepdims=True), centred.mean(0, keepdims=True)
     freedom = np.maximum([seeds - 1, problems - len(tables), (seeds - 1) * (problems - len(tables))], 1)
-    sums = problems * (by_seed**2).sum(), seeds * (by_problem**2).sum(), ((centred - by_seed - by_problem) ** 2).sum()
+    sums = (
+        problems * (by_seed**2).sum(),
+        seeds * (by_problem**2).sum(),
+        ((centred - by_seed - by_problem) ** 2).sum(),
+    )
     of_seeds, of_problems, residual = np.array(sums) / freedom
     terms = np.array([max(of_seeds, residual), max(of_problems, residual), -residual])
     if terms.sum() < 1e-20:
@@ -67,5 +73,8 @@ def paired_mean(benchmarks: Sequence[ArrayLike]) -> Figure:
 def over_seeds(values: ArrayLike) -> Figure:
     """Student's interval, for a figure that each of several runs has one of."""
     sample = np.asarray(values, dtype=np.float64)
-    value, margin = float(sample.mean()), float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / len(sample) ** 0.5)
+    value, margin = (
+        float(sample.mean()),
+        float(stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / len(sample) ** 0.5),
+    )
     return {"value": value, "low": value - margin, "high": value + margin}

@@ -46,13 +46,21 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
     for benchmark in benchmarks.values():
         warn_of_overlap(data, benchmark)
     device = hardware.choose_device(config.device)
-    start = str(Run(Path(config.model)).newest_model()[0]) if Run(Path(config.model)).kind == "run" else config.model
+    start = (
+        str(Run(Path(config.model)).newest_model()[0])
+        if Run(Path(config.model)).kind == "run"
+        else config.model
+    )
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
     with joined(device) as team, Grader(config) as grader, team.leading(lambda: run.claimed("run")):
         config = team.lead(lambda: with_stored_choices(config, run, device.type))
-        prompts, new_tokens = fit_prompts(data, config, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens)
+        prompts, new_tokens = fit_prompts(
+            data, config, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens
+        )
         if len(prompts) < config.prompts:
-            raise UserError(f"{config.data} has {len(prompts)} usable problems, fewer than a step's {config.prompts}; give --prompts {len(prompts)} or less")
+            raise UserError(
+                f"{config.data} has {len(prompts)} usable problems, fewer than a step's {config.prompts}; give --prompts {len(prompts)} or less"
+            )
         precision = team.lead(lambda: hardware.choose_precision(config.precision, device))
         config = config.model_copy(update={"max_new_tokens": new_tokens, "precision": precision})
         exam = Exam.prepare(eval_config(config), benchmarks, tokenizer, context) if benchmarks else None
@@ -63,24 +71,52 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
         frozen = _frozen_start(config, start, device) if config.kl and not config.lora_rank else None
         model = _policy_model(config, start, str(run.at("checkpoints", step)) if step else None, device)
         engine = Engine(model, tokenizer, precision, config.sample_budget, config.train_budget)
-        config = config.model_copy(update={"device": config.device if ":" in config.device else device.type, "sample_budget": engine.sample_budget, "train_budget": engine.train_budget})
+        config = config.model_copy(
+            update={
+                "device": config.device if ":" in config.device else device.type,
+                "sample_budget": engine.sample_budget,
+                "train_budget": engine.train_budget,
+            }
+        )
         kernel = team.lead(lambda: drawing.stored_kernel(config, run, step, engine, prompts))
         run_id = team.lead(lambda: _begin(config, run, step, data, len(data.problems) - len(prompts)))
 
         how = Drawing(config.prompt_sampling, config.prompt_floor, config.curriculum_steps, ease, kernel)
         selector = Selector(estimator, len(prompts), config.rollouts, config.seed, how)
-        decoding = Decoding(new_tokens, config.temperature, config.top_p, config.top_k, config.repetition_penalty, config.stop)
-        collector = Collector(config, prompts, selector, Examiner(engine, grader, decoding, config.response_prefix), team)
+        decoding = Decoding(
+            new_tokens, config.temperature, config.top_p, config.top_k, config.repetition_penalty, config.stop
+        )
+        collector = Collector(
+            config, prompts, selector, Examiner(engine, grader, decoding, config.response_prefix), team
+        )
         optimiser = Optimiser(model, config, team)
         checkpoints = Checkpoints(config, run, engine, optimiser, team)
         with closing(Trackers(config, step + 1, run_id, team.leads)) as trackers:
-            evaluations = Evaluations(exam, config.eval.every, run, start, engine, grader, team, trackers) if exam else None
-            yield Trainer(config, run, team, selector, collector, Policy(config, engine, team, frozen), optimiser, checkpoints, evaluations, trackers, step)
+            evaluations = (
+                Evaluations(exam, config.eval.every, run, start, engine, grader, team, trackers)
+                if exam
+                else None
+            )
+            yield Trainer(
+                config,
+                run,
+                team,
+                selector,
+                collector,
+                Policy(config, engine, team, frozen),
+                optimiser,
+                checkpoints,
+                evaluations,
+                trackers,
+                step,
+            )
 
 
 def _policy_model(config: TrainConfig, start: str, checkpoint: str | None, device: torch.device) -> Any:
     if not config.lora_rank:
-        return load_model(checkpoint or start, torch.float32, device, config.trust_remote_code).requires_grad_()
+        return load_model(
+            checkpoint or start, torch.float32, device, config.trust_remote_code
+        ).requires_grad_()
     base = load_model(start, hardware.DTYPES[config.precision], device, config.trust_remote_code)
     if checkpoint:
         return load_adapter(base, checkpoint)

@@ -63,7 +63,9 @@ class Checkpoints:
         checkpoint = self.run.at("checkpoints", step)
         with files.replacing(self.run.path / "model") as partial, _as_os_errors():
             if self.config.lora_rank:
-                merged = load_model(str(checkpoint), torch.float32, torch.device("cpu"), self.config.trust_remote_code)
+                merged = load_model(
+                    str(checkpoint), torch.float32, torch.device("cpu"), self.config.trust_remote_code
+                )
                 save_model(merged, self.engine.tokenizer, partial)
             else:
                 shutil.copytree(checkpoint, partial, ignore=_NOT_THE_MODEL)

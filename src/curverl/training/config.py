@@ -93,7 +93,16 @@ class EvalSection(EvalPlan):
     """Also evaluate at every multiple of this step."""
 
 
-class TrainConfig(GraderSettings, PromptSettings, ColumnSettings, UpdateSettings, WeightingSettings, SamplingSettings, RunSettings, ModelSettings):
+class TrainConfig(
+    GraderSettings,
+    PromptSettings,
+    ColumnSettings,
+    UpdateSettings,
+    WeightingSettings,
+    SamplingSettings,
+    RunSettings,
+    ModelSettings,
+):
     """The settings of `curverl train`."""
 
     eval: EvalSection = Field(default_factory=EvalSection)
@@ -108,7 +117,10 @@ class TrainConfig(GraderSettings, PromptSettings, ColumnSettings, UpdateSettings
     def _storable(cls, options: dict[str, Any]) -> dict[str, Any]:
         if not all(isinstance(value, str | int | float) for value in options.values()):
             raise ValueError("expected numbers and text; name a function as FILE.py:NAME")
-        return {key: usercode.absolute(value) if isinstance(value, str) else value for key, value in options.items()}
+        return {
+            key: usercode.absolute(value) if isinstance(value, str) else value
+            for key, value in options.items()
+        }
 
     @field_validator("tracker")
     @classmethod
@@ -138,5 +150,13 @@ def make_estimator(config: TrainConfig) -> Estimator:
 
 def eval_config(config: TrainConfig) -> EvalConfig:
     """A run's evaluations ask and grade as its training does."""
-    shared = {*ModelSettings.model_fields, *PromptSettings.model_fields, *GraderSettings.model_fields, "out", "max_new_tokens"}
-    return EvalConfig.load(config.model_dump(include=shared) | config.eval.model_dump(exclude={"every"}, exclude_none=True))
+    shared = {
+        *ModelSettings.model_fields,
+        *PromptSettings.model_fields,
+        *GraderSettings.model_fields,
+        "out",
+        "max_new_tokens",
+    }
+    return EvalConfig.load(
+        config.model_dump(include=shared) | config.eval.model_dump(exclude={"every"}, exclude_none=True)
+    )

@@ -35,7 +35,9 @@ def ease(config: TrainConfig, prompts: list[Prompt]) -> Floats | None:
     return -np.array(difficulties)
 
 
-def stored_kernel(config: TrainConfig, run: Run, step: int, engine: Engine, prompts: list[Prompt]) -> Kernel | None:
+def stored_kernel(
+    config: TrainConfig, run: Run, step: int, engine: Engine, prompts: list[Prompt]
+) -> Kernel | None:
     """Made once, before the first step, since the policy's embeddings move."""
     if config.kernel is None:
         return None
@@ -45,11 +47,15 @@ def stored_kernel(config: TrainConfig, run: Run, step: int, engine: Engine, prom
         body, tokenizer = engine.network.model.base_model, engine.tokenizer
         if config.kernel != "policy":
             body, tokenizer = load_embedder(config.kernel, engine.network.device, config.trust_remote_code)
-        kernel = Kernel.of_embeddings(embed(body, tokenizer, [prompt.problem.text for prompt in prompts]), config.seed)
+        kernel = Kernel.of_embeddings(
+            embed(body, tokenizer, [prompt.problem.text for prompt in prompts]), config.seed
+        )
         with files.replacing(path) as partial, partial.open("wb") as file:
             np.savez(file, **vars(kernel))
     try:
         with np.load(path, allow_pickle=False) as stored:
             return Kernel(**stored)
     except (OSError, ValueError, zipfile.BadZipFile):
-        raise UserError(f"{path} is missing or damaged; copy it from a one-step run with the same settings") from None
+        raise UserError(
+            f"{path} is missing or damaged; copy it from a one-step run with the same settings"
+        ) from None

@@ -50,13 +50,26 @@ class Collector:
     def _round(self, step: int, first_slot: int, numbers: list[int]) -> list[Group]:
         config, prompts = self.config, [self.prompts[number] for number in numbers]
         requests = [
-            Request(prompt.tokens, (config.seed, _TRAINING, step, first_slot + slot), range(config.rollouts if slot % self.team.size == self.team.rank else 0))
+            Request(
+                prompt.tokens,
+                (config.seed, _TRAINING, step, first_slot + slot),
+                range(config.rollouts if slot % self.team.size == self.team.rank else 0),
+            )
             for slot, prompt in enumerate(prompts)
         ]
-        shares = self.team.each(lambda: list(self.examiner.examine([prompt.problem for prompt in prompts], requests)))
-        graded = sorted((g for share in shares for g in share), key=lambda g: (g.rollout.request, g.rollout.index))
-        members = [graded[start : start + config.rollouts] for start in range(0, len(graded), config.rollouts)]
-        return [Group(n, p, own, [self._reward(g) for g in own]) for n, p, own in zip(numbers, prompts, members, strict=True)]
+        shares = self.team.each(
+            lambda: list(self.examiner.examine([prompt.problem for prompt in prompts], requests))
+        )
+        graded = sorted(
+            (g for share in shares for g in share), key=lambda g: (g.rollout.request, g.rollout.index)
+        )
+        members = [
+            graded[start : start + config.rollouts] for start in range(0, len(graded), config.rollouts)
+        ]
+        return [
+            Group(n, p, own, [self._reward(g) for g in own])
+            for n, p, own in zip(numbers, prompts, members, strict=True)
+        ]
 
     def _reward(self, graded: Graded) -> float:
         if graded.rollout.truncated and self.config.truncated != "grade":
@@ -64,10 +77,17 @@ class Collector:
         return np.nan if graded.verdict.reward is None else graded.verdict.reward
 
     def _report_failures(self, groups: list[Group]) -> None:
-        failed = [(group.prompt.problem, g.verdict.failure) for group in groups for g in group.members if g.verdict.reward is None]
+        failed = [
+            (group.prompt.problem, g.verdict.failure)
+            for group in groups
+            for g in group.members
+            if g.verdict.reward is None
+        ]
         if failed:
             problem, failure = failed[0]
             example = f"On problem {problem.id} ({excerpt(problem.text)}), {failure}"
             if len(failed) == len(groups) * self.config.rollouts:
-                raise UserError(f"--grader {self.config.grader} failed on every response of a step. {example}. Fix it, then run the command again")
+                raise UserError(
+                    f"--grader {self.config.grader} failed on every response of a step. {example}. Fix it, then run the command again"
+                )
             log.warning("The grader failed on %d responses, which are left out. %s", len(failed), example)

@@ -50,7 +50,10 @@ def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: Any) 
         "grader_failures": sum(graded.verdict.reward is None for graded in members),
         **more,
     }
-    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in row.items()
+    }
 
 
 def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:

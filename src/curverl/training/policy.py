@@ -33,7 +33,9 @@ def distinct_work(groups: Sequence[Group], advantages_BN: Floats, every_rollout:
         for graded, reward, advantage in zip(group.members, group.rewards, advantages, strict=True):
             if not math.isnan(reward):
                 rollout = graded.rollout
-                completion = distinct.setdefault(tuple(rollout.tokens), Completion(rollout.tokens, sampled_logprobs=rollout.logprobs))
+                completion = distinct.setdefault(
+                    tuple(rollout.tokens), Completion(rollout.tokens, sampled_logprobs=rollout.logprobs)
+                )
                 completion.advantage += advantage
                 completion.count += 1
         if needed := [c for c in distinct.values() if c.advantage or every_rollout]:
@@ -61,12 +63,23 @@ class Policy:
     def backward(self, groups: Sequence[Group], advantages_BN: Floats) -> Pass:
         """Leave this rank's share of the gradient on the parameters."""
         config = self.config
-        lengths = [len(g.rollout.tokens) for group in groups for g, r in zip(group.members, group.rewards, strict=True) if not math.isnan(r)]
-        denominator = sum(lengths) if config.loss_norm == "tokens" else len(lengths) * (config.max_new_tokens or 0)
+        lengths = [
+            len(g.rollout.tokens)
+            for group in groups
+            for g, r in zip(group.members, group.rewards, strict=True)
+            if not math.isnan(r)
+        ]
+        denominator = (
+            sum(lengths) if config.loss_norm == "tokens" else len(lengths) * (config.max_new_tokens or 0)
+        )
         objective = Objective(max(denominator, 1), config.kl, config.entropy_bonus)
         work = share_of(distinct_work(groups, advantages_BN, objective.needs_every_rollout), self.team)
-        tokens, gap, kl = (sum(column) for column in zip(*self.team.each(lambda: self._run(work, objective)), strict=True))
-        return Pass(int(tokens), gap / tokens if tokens else None, kl / max(sum(lengths), 1) if config.kl else None)
+        tokens, gap, kl = (
+            sum(column) for column in zip(*self.team.each(lambda: self._run(work, objective)), strict=True)
+        )
+        return Pass(
+            int(tokens), gap / tokens if tokens else None, kl / max(sum(lengths), 1) if config.kl else None
+        )
 
     def _run(self, work: list[Branches], objective: Objective) -> tuple[float, float, float]:
         engine, temperature = self.engine, self.config.temperature
@@ -74,9 +87,15 @@ class Policy:
             return 0, 0, 0
         if objective.kl:
             with nullcontext() if self.start else engine.model.disable_adapter():
-                for completion, logprobs in zip(completions, engine.run(work, temperature, None, self.start), strict=True):
+                for completion, logprobs in zip(
+                    completions, engine.run(work, temperature, None, self.start), strict=True
+                ):
                     completion.reference_logprobs = logprobs
         trained = engine.run(work, temperature, objective)
         sampled = torch.tensor([logprob for c in completions for logprob in c.sampled_logprobs])
-        kl = sum(c.count * kl_estimate(logprobs, c.reference_logprobs).sum() for c, logprobs in zip(completions, trained, strict=True) if c.reference_logprobs is not None)
+        kl = sum(
+            c.count * kl_estimate(logprobs, c.reference_logprobs).sum()
+            for c, logprobs in zip(completions, trained, strict=True)
+            if c.reference_logprobs is not None
+        )
         return len(sampled), float((torch.cat(trained).cpu() - sampled).abs().sum()), float(kl)

@@ -16,16 +16,25 @@ _FREE = {
 def with_stored_choices(config: TrainConfig, run: Run, device: str) -> TrainConfig:
     """What was chosen for the user stays as chosen. Budgets are chosen again on another kind of device."""
     stored = run.config() if run.has_begun else {}
-    keys = ["precision", *(["sample_budget", "train_budget"] if stored.get("device", "").startswith(device) else [])]
-    return config.model_copy(update={key: stored[key] for key in keys if key in stored and getattr(config, key) in (None, "auto")})
+    keys = [
+        "precision",
+        *(["sample_budget", "train_budget"] if stored.get("device", "").startswith(device) else []),
+    ]
+    return config.model_copy(
+        update={key: stored[key] for key in keys if key in stored and getattr(config, key) in (None, "auto")}
+    )
 
 
 def find_step(config: TrainConfig, run: Run, data: Dataset) -> int:
     if not run.has_begun:
         return 0
     before = TrainConfig.load(run.path / "config.toml").flat() | {"data": run.manifest().get("data")}
-    now = {key: value for key, value in config.flat().items() if key not in _FREE and not key.startswith("eval.")}
+    now = {
+        key: value for key, value in config.flat().items() if key not in _FREE and not key.startswith("eval.")
+    }
     run.refuse_changes(before, now | {"data": data.fingerprint()})
     if (step := run.newest_intact()) > config.steps:
-        raise UserError(f"{run.path} is already at step {step}; give --steps {step} or more, or another --out")
+        raise UserError(
+            f"{run.path} is already at step {step}; give --steps {step} or more, or another --out"
+        )
     return step

@@ -110,7 +110,9 @@ def passk(k: int) -> Rule:
     return Rule(weigh, lambda p: k * (1 - p) ** (k - 1), _min_rollouts=k + 1)
 
 
-def curverl(reference: str = "histogram", distortion: str | Function = "log", alpha: float | None = None) -> Rule:
+def curverl(
+    reference: str = "histogram", distortion: str | Function = "log", alpha: float | None = None
+) -> Rule:
     if not isinstance(reference, str) or reference not in REFERENCES:
         raise UserError(f"unknown reference {reference!r}; {suggest(str(reference), REFERENCES)}")
     distort = make_distortion(distortion, None if alpha is None else _number("alpha", alpha))
@@ -131,7 +133,14 @@ def curverl_plus(alpha: float = -0.5, push: float = 1.0) -> Rule:
     def weigh(groups: Groups, fitted: Reference) -> Floats:
         # This step's rates are part of the reference, so that no useful group is silenced.
         observed = np.concatenate([fitted.memory.recall()[0], groups.inner_rates])
-        weights = distort(*fitted.fit(observed, np.ones(len(observed)), np.r_[groups.rates[groups.useful], observed], groups.rollouts))
+        weights = distort(
+            *fitted.fit(
+                observed,
+                np.ones(len(observed)),
+                np.r_[groups.rates[groups.useful], observed],
+                groups.rollouts,
+            )
+        )
         return np.asarray(weights[: groups.useful.sum()] / weights.max())
 
     return Rule(weigh, _reference="histogram", _push=_number("push", push))
@@ -160,11 +169,15 @@ def make_rule(rule: str | Rule | Function, options: Mapping[str, Any]) -> Rule:
     known = option_names(rule)
     for option in options.keys() - known:
         hint = suggest(option, known) if known else "it takes none"
-        raise UserError(f"the rule {rule if isinstance(rule, str) else 'given'} has no option {option!r}; {hint}")
+        raise UserError(
+            f"the rule {rule if isinstance(rule, str) else 'given'} has no option {option!r}; {hint}"
+        )
     if isinstance(rule, str) and rule in RULES:
         for name, parameter in inspect.signature(RULES[rule]).parameters.items():
             if parameter.default is parameter.empty and name not in options:
-                raise UserError(f"the rule {rule} needs the option {name} (a flag: --rule-options {name}=...)")
+                raise UserError(
+                    f"the rule {rule} needs the option {name} (a flag: --rule-options {name}=...)"
+                )
         return replace(RULES[rule](**options), _name=rule)
     found = usercode.load(rule) if isinstance(rule, str) else rule
     if not isinstance(found, Rule) and not callable(found):

@@ -28,7 +28,9 @@ class Drawing:
 class Selector:
     """A step is any number of `draw`s and then one `advance`."""
 
-    def __init__(self, estimator: Estimator, prompts: int, rollouts: int, seed: int, drawing: Drawing) -> None:
+    def __init__(
+        self, estimator: Estimator, prompts: int, rollouts: int, seed: int, drawing: Drawing
+    ) -> None:
         self.estimator, self.drawing = estimator, drawing
         self._prompts, self._rollouts, self._seed = prompts, rollouts, seed
         remembers = drawing.by_weight or drawing.curriculum_steps or drawing.kernel
@@ -41,7 +43,9 @@ class Selector:
         if not (self.drawing.by_weight or self._steps < self.drawing.curriculum_steps):
             # The epochs lie end to end, so no prompt is left out at an epoch's end.
             epochs, places = np.divmod(np.arange(start, start + count), self._prompts)
-            orders = [self._random(0, e).permutation(self._prompts)[places[epochs == e]] for e in np.unique(epochs)]
+            orders = [
+                self._random(0, e).permutation(self._prompts)[places[epochs == e]] for e in np.unique(epochs)
+            ]
             return np.concatenate(orders)
         if self._chances is None:
             self._chances = self._by_weight() if self.drawing.by_weight else self._easiest()
@@ -51,16 +55,24 @@ class Selector:
 
     def advance(self, prompts: Ints, rewards_BN: Floats, valid_BN: Bools | None = None) -> Preview:
         # A prompt drawn k times as often counts 1 / k as much, in the gradient and in the window.
-        shares = 1 / (self._prompts * self._chances[prompts]) if self.drawing.by_weight and self._chances is not None else None
+        shares = (
+            1 / (self._prompts * self._chances[prompts])
+            if self.drawing.by_weight and self._chances is not None
+            else None
+        )
         preview = self.estimator._advance(rewards_BN, mask=valid_BN, shares=shares)
         factors = np.ones(len(prompts)) if shares is None else shares
         if self._evidence:
             if self.drawing.kernel:
                 shared = self._evidence.shared_weights(prompts, preview.weights)
-                factors = factors * np.divide(shared, preview.weights, out=np.ones(len(prompts)), where=preview.weights != 0)
+                factors = factors * np.divide(
+                    shared, preview.weights, out=np.ones(len(prompts)), where=preview.weights != 0
+                )
             self._evidence.record(prompts, preview)
         self._steps, self._chances = self._steps + 1, None
-        return replace(preview, weights=preview.weights * factors, advantages=preview.advantages * factors[:, None])
+        return replace(
+            preview, weights=preview.weights * factors, advantages=preview.advantages * factors[:, None]
+        )
 
     def _by_weight(self) -> Floats:
         """d0 times the weight that a prompt's next group can expect, which is 0 if it has no gradient."""
@@ -89,7 +101,12 @@ class Selector:
 
     def state_dict(self) -> dict[str, Any]:
         evidence = self._evidence.state_dict() if self._evidence else None
-        return {"drawn": self._drawn, "steps": self._steps, "estimator": self.estimator.state_dict(), "evidence": evidence}
+        return {
+            "drawn": self._drawn,
+            "steps": self._steps,
+            "estimator": self.estimator.state_dict(),
+            "evidence": evidence,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.estimator.load_state_dict(state["estimator"])

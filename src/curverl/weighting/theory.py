@@ -55,7 +55,9 @@ def implied_prior(rule: str | Rule | Function, rates: ArrayLike, **options: Any)
     return np.exp([-area(np.arcsin(np.sqrt(p))) for p in values.ravel()]).reshape(values.shape)
 
 
-def effective_weight(rule: str | Rule | Function | Estimator, rates: ArrayLike, rollouts: int, **options: Any) -> Floats:
+def effective_weight(
+    rule: str | Rule | Function | Estimator, rates: ArrayLike, rollouts: int, **options: Any
+) -> Floats:
     """w_eff(p): with this many rollouts, the expected gradient is w_eff(p) times the gradient of p.
 
     For CurveRL pass an `Estimator`, whose window is the reference.

@@ -35,7 +35,9 @@ def read_history(path: Path, rollouts: int | None) -> tuple[list[Floats], int]:
     """Each step's pass rates, and N."""
     if path.is_dir():
         if not (Run(path).kind == "run" and (rows := Run(path).rows("metrics.jsonl"))):
-            raise UserError(f"{path} is not a run folder with a finished step; give one, or a file of pass rates")
+            raise UserError(
+                f"{path} is not a run folder with a finished step; give one, or a file of pass rates"
+            )
         counts = [row["pass_rate_histogram"] for row in rows]
         return [np.repeat(np.linspace(0, 1, len(own)), own) for own in counts], rollouts or len(counts[0]) - 1
     steps = _json_steps(path) if path.suffix.lower() == ".json" else _table_steps(path)
@@ -50,13 +52,18 @@ def _rate(value: Any, where: str) -> float:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UserError(f"{where}: {excerpt(value)} is not a pass rate; write a fraction from 0 to 1, such as 0.25")
+    raise UserError(
+        f"{where}: {excerpt(value)} is not a pass rate; write a fraction from 0 to 1, such as 0.25"
+    )
 
 
 def _json_steps(path: Path) -> list[list[float]]:
     value = jsonl.read_json(path)
     if isinstance(value, dict):  # Each problem's rate at each visit. A round of visits makes a step.
-        visits = [[_rate(r, f"{path}, problem {excerpt(key)}") for r in (own if isinstance(own, list) else [own])] for key, own in value.items()]
+        visits = [
+            [_rate(r, f"{path}, problem {excerpt(key)}") for r in (own if isinstance(own, list) else [own])]
+            for key, own in value.items()
+        ]
         return [[rate for rate in step if rate is not None] for step in zip_longest(*visits)]
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return _table_steps(path)
@@ -79,23 +86,37 @@ def _table_steps(path: Path) -> list[list[float]]:
     return [steps[step] for step in sorted(steps)]
 
 
-def weigh_history(steps: Sequence[Floats], rollouts: int, rules: Sequence[str], window: int, options: Mapping[str, Any]) -> dict[str, Weighed]:
+def weigh_history(
+    steps: Sequence[Floats], rollouts: int, rules: Sequence[str], window: int, options: Mapping[str, Any]
+) -> dict[str, Weighed]:
     """Rates are rounded to the nearest multiple of 1 / N."""
     if unused := options.keys() - {option for rule in rules for option in option_names(rule)}:
         raise UserError(f"none of --rules takes the option {min(unused)!r}; remove it from --rule-options")
     passes = [np.rint(rates * rollouts).astype(np.intp) for rates in steps]
     counts, results = np.concatenate(passes), {}
     if not (useful := (counts > 0) & (counts < rollouts)).any():
-        raise UserError(f"at {rollouts} rollouts every pass rate here is 0 or 1, so no prompt has a gradient to weigh")
+        raise UserError(
+            f"at {rollouts} rollouts every pass rate here is 0 or 1, so no prompt has a gradient to weigh"
+        )
     for rule in rules:
-        estimator = Estimator(rule, window, **{key: options[key] for key in option_names(rule) if key in options})
+        estimator = Estimator(
+            rule, window, **{key: options[key] for key in option_names(rule) if key in options}
+        )
         by_step = [estimator._advance(np.arange(rollouts) < own[:, None]).weights for own in passes]
         weights = np.concatenate(by_step)
-        totals, prompts = np.bincount(counts, weights, rollouts + 1), np.bincount(counts, minlength=rollouts + 1)
+        totals, prompts = (
+            np.bincount(counts, weights, rollouts + 1),
+            np.bincount(counts, minlength=rollouts + 1),
+        )
         inner = [w[(own > 0) & (own < rollouts)] for w, own in zip(by_step, passes, strict=True)]
         collapses = [weight_collapse(w) for w in inner if w.any()] or [np.nan]
         means = np.where(prompts > 0, totals / np.maximum(prompts, 1), np.nan)
-        results[rule] = Weighed(means, totals / (totals.sum() or 1), float(np.mean(collapses)), float((weights[useful] == 0).mean()))
+        results[rule] = Weighed(
+            means,
+            totals / (totals.sum() or 1),
+            float(np.mean(collapses)),
+            float((weights[useful] == 0).mean()),
+        )
     return results
 
 
@@ -116,7 +137,14 @@ def write_figure(path: Path, shares: Floats, results: Mapping[str, Weighed]) -> 
     def plot(axes: Axes) -> None:
         axes.bar(rates, 100 * shares, 0.8 / (len(shares) - 1), color="#dde2e8", label="prompts")
         for number, (rule, weighed) in enumerate(results.items()):
-            axes.plot(rates[1:-1], 100 * weighed.attention[1:-1], "o-", markersize=4, color=colour(number), label=short(rule))
+            axes.plot(
+                rates[1:-1],
+                100 * weighed.attention[1:-1],
+                "o-",
+                markersize=4,
+                color=colour(number),
+                label=short(rule),
+            )
         axes.set(xlabel="pass rate", ylabel="share of prompts, or of weight (%)")
 
     files.write_text(path, draw("weights", "", "", plot).svg)

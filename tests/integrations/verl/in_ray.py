@@ -27,8 +27,17 @@ def trainer_for(folder, mode, *overrides):
     from torchdata.stateful_dataloader import StatefulDataLoader
     from verl.trainer.ppo.v1 import get_trainer_cls
 
-    apart = ["actor_rollout_ref.actor.ppo_mini_batch_size=64", "actor_rollout_ref.rollout.nnodes=1", "actor_rollout_ref.rollout.checkpoint_engine.backend=nccl"]
-    config = compose(f"trainer.default_local_dir={folder}", f"trainer.v1.trainer_mode={mode}", *overrides, *(apart if mode == "separate_async" else []))
+    apart = [
+        "actor_rollout_ref.actor.ppo_mini_batch_size=64",
+        "actor_rollout_ref.rollout.nnodes=1",
+        "actor_rollout_ref.rollout.checkpoint_engine.backend=nccl",
+    ]
+    config = compose(
+        f"trainer.default_local_dir={folder}",
+        f"trainer.v1.trainer_mode={mode}",
+        *overrides,
+        *(apart if mode == "separate_async" else []),
+    )
     trainer = get_trainer_cls(mode)(config=config)
     trainer.actor_rollout_wg, trainer.train_dataloader = Workers(), StatefulDataLoader(range(4))
     trainer._load_checkpoint()
@@ -41,17 +50,33 @@ def advantage_step(trainer, rewards, name):
     from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
     from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
-    places = [(g, s, o) for g, s in np.ndindex(rewards.shape) if (g, s) != (0, 0) for o in range(1 + (s % 3 == 0))][::-1]
+    places = [
+        (g, s, o) for g, s in np.ndindex(rewards.shape) if (g, s) != (0, 0) for o in range(1 + (s % 3 == 0))
+    ][::-1]
     keys, rows = [f"{name}{g}_{s}_{o}" for g, s, o in places], []
     for g, s, _ in places:
         ones = torch.ones(2 + s, dtype=torch.long)
         scores = torch.cat([torch.zeros(1 + s), torch.tensor([float(rewards[g, s])])])
-        rows.append({"uid": f"{name}{g}", "response_mask": ones, "rm_scores": scores, "responses": ones, "position_ids": ones, "rollout_log_probs": -ones.float(), "old_log_probs": -ones.float()})
+        rows.append(
+            {
+                "uid": f"{name}{g}",
+                "response_mask": ones,
+                "rm_scores": scores,
+                "responses": ones,
+                "position_ids": ones,
+                "rollout_log_probs": -ones.float(),
+                "old_log_probs": -ones.float(),
+            }
+        )
     tags = [{"seq_len": 9, "prompt_len": 1, "response_len": 8}] * len(keys)
     tq.kv_batch_put(keys=keys, partition_id="train", fields=list_of_dict_to_tensordict(rows), tags=tags)
-    batch = upsample_batch_to_divisible_size(tq.KVBatchMeta(keys=keys, tags=tags, partition_id="train"), len(keys) + 20, 0)
+    batch = upsample_batch_to_divisible_size(
+        tq.KVBatchMeta(keys=keys, tags=tags, partition_id="train"), len(keys) + 20, 0
+    )
     trainer._compute_advantage(batch, metrics := {})
-    written = tq.kv_batch_get(keys=batch.keys, partition_id="train", select_fields=["advantages"])["advantages"].unbind()
+    written = tq.kv_batch_get(keys=batch.keys, partition_id="train", select_fields=["advantages"])[
+        "advantages"
+    ].unbind()
     assert not any(row.any() for row in written[len(keys) :])
     return {place: float(row[-1]) for place, row in zip(places, written, strict=False)}, metrics
 
@@ -63,13 +88,19 @@ def check(folder, mode, rule):
     assert trainer.trainer_mode == mode
     mask = np.arange(48).reshape(6, 8) > 0
     for step in 1, 2, 3:
-        parts = random.random((trainer.parameter_sync_step, 6, 8)) < random.random((trainer.parameter_sync_step, 6, 1))
+        parts = random.random((trainer.parameter_sync_step, 6, 8)) < random.random(
+            (trainer.parameter_sync_step, 6, 1)
+        )
         for trainer.local_trigger_step, rewards in enumerate(parts):
-            found, metrics = advantage_step(trainer, rewards, f"{mode}-{rule}-{step}-{trainer.local_trigger_step}-")
+            found, metrics = advantage_step(
+                trainer, rewards, f"{mode}-{rule}-{step}-{trainer.local_trigger_step}-"
+            )
             expected = plain.preview(rewards, mask=mask).advantages
             assert all(abs(value - expected[g, s]) < 1e-5 for (g, s, _), value in found.items()), (mode, step)
         plain.step(np.concatenate(parts), mask=np.tile(mask, (len(parts), 1)))
-        counted = sum(value for key, value in metrics.items() if key.startswith("curverl/pass_rate_histogram/"))
+        counted = sum(
+            value for key, value in metrics.items() if key.startswith("curverl/pass_rate_histogram/")
+        )
         assert counted == (0 if rule == "grpo" else 6 * len(parts))
         assert any(key.startswith("curverl/weights/") for key in metrics) == (rule != "grpo")
         if step == 2:
@@ -77,7 +108,11 @@ def check(folder, mode, rule):
             trainer._save_checkpoint()
             assert (folder / "global_step_2/curverl.json").exists() == (rule != "grpo")
             by_path = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder}/global_step_2"]
-            trainer = trainer_for(folder, mode, *overrides) if mode == "sync" else trainer_for(folder / "new", mode, *overrides, *by_path)
+            trainer = (
+                trainer_for(folder, mode, *overrides)
+                if mode == "sync"
+                else trainer_for(folder / "new", mode, *overrides, *by_path)
+            )
             assert trainer.global_steps == 2
 
 
@@ -86,8 +121,14 @@ class Driver:
     def run(self, folder):
         import transfer_queue as tq
 
-        tq.init(compose("transfer_queue.enable=true", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1").transfer_queue)
-        cases = {mode: (mode, "curverl") for mode in ("sync", "colocate_async", "separate_async")} | {"grpo": ("sync", "grpo")}
+        tq.init(
+            compose(
+                "transfer_queue.enable=true", "transfer_queue.backend.SimpleStorage.num_data_storage_units=1"
+            ).transfer_queue
+        )
+        cases = {mode: (mode, "curverl") for mode in ("sync", "colocate_async", "separate_async")} | {
+            "grpo": ("sync", "grpo")
+        }
         for name, case in cases.items():
             check(folder / name, *case)
         tq.close()

@@ -27,7 +27,10 @@ def fresh_windows():
 
 def advantages(rewards, uids, algorithm, real=None):
     mask = torch.tensor([[1, 1, 0]]) * torch.tensor(real or [1] * len(rewards))[:, None]
-    tensors = {"token_level_rewards": torch.tensor([[0, reward, 0] for reward in rewards], dtype=torch.float32), "response_mask": mask}
+    tensors = {
+        "token_level_rewards": torch.tensor([[0, reward, 0] for reward in rewards], dtype=torch.float32),
+        "response_mask": mask,
+    }
     data = DataProto.from_dict(tensors, {"uid": np.array(uids, dtype=object)})
     result = compute_advantage(data, algorithm.adv_estimator, config=algorithm).batch["advantages"]
     assert torch.equal(result, result[:, :1] * mask)
@@ -42,26 +45,42 @@ def test_missing_rules_are_added_and_verls_own_are_left():
 def test_called_alone_it_keeps_its_window_and_matches_the_reference_code(caplog):
     for case in read_lines(shared("cases/advantages.jsonl")):
         sys.modules["curverl.integrations.verl.advantages"]._without_trainer.clear()
-        algorithm = compose(f"algorithm.adv_estimator={case['rule']}", f"+algorithm.curverl_pool_num={case.get('window', 10)}", name="ppo_trainer").algorithm
+        algorithm = compose(
+            f"algorithm.adv_estimator={case['rule']}",
+            f"+algorithm.curverl_pool_num={case.get('window', 10)}",
+            name="ppo_trainer",
+        ).algorithm
         for step in case["steps"]:
-            assert advantages(step["rewards"], step["groups"], algorithm) == pytest.approx(step["advantages"], abs=1e-5)
+            assert advantages(step["rewards"], step["groups"], algorithm) == pytest.approx(
+                step["advantages"], abs=1e-5
+            )
     assert "does NOT save the window" in caplog.text
 
 
 def test_padding_is_no_group_and_a_shrunken_group_is_one():
     rewards, uids = [1, 0, 0, 1, 0, *[0] * 9], [*"aaabb", *["pad7f"] * 9]
     expected = [*Estimator("curverl-plus").step(rewards[:5], uids[:5]), *[0] * 9]
-    assert advantages(rewards, uids, compose("algorithm.adv_estimator=curverl_plus").algorithm, [1] * 5 + [0] * 9) == pytest.approx(expected)
+    assert advantages(
+        rewards, uids, compose("algorithm.adv_estimator=curverl_plus").algorithm, [1] * 5 + [0] * 9
+    ) == pytest.approx(expected)
 
 
 def test_options_and_a_users_rule_come_through_hydra(tmp_path):
     (tmp_path / "rules.py").write_text("def steep(p):\n    return p**-2\n")
-    assert advantages([1, 0], ["a", "a"], compose(f"+algorithm.curverl_rule={tmp_path}/rules.py:steep").algorithm) == [2, -2]
+    assert advantages(
+        [1, 0], ["a", "a"], compose(f"+algorithm.curverl_rule={tmp_path}/rules.py:steep").algorithm
+    ) == [2, -2]
     algorithm = compose("algorithm.adv_estimator=passk", "+algorithm.curverl_options.k=1").algorithm
     assert advantages([1, 0], ["a", "a"], algorithm) == [1, -1]
 
 
-@pytest.mark.parametrize(("override", "message"), [("algorithm.use_kl_in_reward=true", "use_kl_loss"), ("algorithm.gamma=1", r"curverl_options\.binarize=true")])
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.use_kl_in_reward=true", "use_kl_loss"),
+        ("algorithm.gamma=1", r"curverl_options\.binarize=true"),
+    ],
+)
 def test_rewards_outside_the_unit_interval_stop_with_the_fix(override, message):
     with pytest.raises(ValueError, match=message):
         advantages([1, -1], ["a", "a"], compose(override).algorithm)
@@ -75,12 +94,23 @@ def test_our_grader_works_from_the_reward_managers_threads(grader, scores):
 
     def response(text):
         ids = torch.tensor([tokenizer.encode(text)])
-        columns = {"data_source": ["d"], "reward_model": [{"ground_truth": ["7", r"2\sqrt{2}"]}], "extra_info": [{}]}
-        return DataProto.from_dict({"responses": ids, "attention_mask": torch.ones_like(ids)}, {k: np.array(v) for k, v in columns.items()})
+        columns = {
+            "data_source": ["d"],
+            "reward_model": [{"ground_truth": ["7", r"2\sqrt{2}"]}],
+            "extra_info": [{}],
+        }
+        return DataProto.from_dict(
+            {"responses": ids, "attention_mask": torch.ones_like(ids)},
+            {k: np.array(v) for k, v in columns.items()},
+        )
 
     async def run():
-        manager = load_reward_manager(compose(f"reward.custom_reward_function.reward_kwargs.grader={grader}"), tokenizer)
-        return await asyncio.gather(*(manager.run_single(response(text)) for text in (r"\boxed{\sqrt{8}}", "It is 7.", r"\boxed{8}")))
+        manager = load_reward_manager(
+            compose(f"reward.custom_reward_function.reward_kwargs.grader={grader}"), tokenizer
+        )
+        return await asyncio.gather(
+            *(manager.run_single(response(text)) for text in (r"\boxed{\sqrt{8}}", "It is 7.", r"\boxed{8}"))
+        )
 
     assert [result["reward_score"] for result in asyncio.run(run())] == scores
 
@@ -88,34 +118,77 @@ def test_our_grader_works_from_the_reward_managers_threads(grader, scores):
 def test_verls_dataset_reads_what_we_write(cli, tmp_path):
     from verl.utils.dataset.rl_dataset import RLHFDataset
 
-    source = write_lines(tmp_path / "a.jsonl", [{"problem": "1 + 6?", "answer": "007"}, {"problem": "x" * 2000, "answer": "1"}])
+    source = write_lines(
+        tmp_path / "a.jsonl", [{"problem": "1 + 6?", "answer": "007"}, {"problem": "x" * 2000, "answer": "1"}]
+    )
     assert cli("data", source, "--to-verl", tmp_path / "a.parquet").code == 0
     config = compose(f"+data.cache_dir={tmp_path}").data
     (row,) = RLHFDataset(str(tmp_path / "a.parquet"), tiny.tokenizer(chat_template=tiny.CHAT), config)
-    assert row["raw_prompt"] == [{"role": "user", "content": "1 + 6?\nPlease reason step by step, and put your final answer within \\boxed{}."}]
+    assert row["raw_prompt"] == [
+        {
+            "role": "user",
+            "content": "1 + 6?\nPlease reason step by step, and put your final answer within \\boxed{}.",
+        }
+    ]
     assert row["reward_model"]["ground_truth"] == "007"
 
 
 def test_each_variant_of_the_recipe_is_valid_and_the_papers():
     from verl.utils.config import validate_config
 
-    variants = [[], ["algorithm.adv_estimator=grpo"], ["algorithm.adv_estimator=maxrl"], ["algorithm.curverl_pool_num=1"], ["algorithm.curverl_pool_num=50"]]
+    variants = [
+        [],
+        ["algorithm.adv_estimator=grpo"],
+        ["algorithm.adv_estimator=maxrl"],
+        ["algorithm.curverl_pool_num=1"],
+        ["algorithm.curverl_pool_num=50"],
+    ]
     variants.append(["actor_rollout_ref.model.path=Qwen/Qwen3-4B-Base", "trainer.nnodes=2"])
     configs = [compose(*variant) for variant in variants]
     assert len({config.trainer.default_local_dir for config in configs}) == len(configs)
-    assert (configs[0].actor_rollout_ref.model.path, configs[0].algorithm.curverl_pool_num) == ("Qwen/Qwen3-1.7B-Base", 10)
+    assert (configs[0].actor_rollout_ref.model.path, configs[0].algorithm.curverl_pool_num) == (
+        "Qwen/Qwen3-1.7B-Base",
+        10,
+    )
     for config in configs:
         validate_config(config, use_reference_policy=False, use_critic=False)
         data, actor, rollout = config.data, config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-        assert (data.train_batch_size, actor.ppo_mini_batch_size, actor.ppo_epochs, rollout.n, config.trainer.total_training_steps) == (256, 256, 1, 8, 1000)
+        assert (
+            data.train_batch_size,
+            actor.ppo_mini_batch_size,
+            actor.ppo_epochs,
+            rollout.n,
+            config.trainer.total_training_steps,
+        ) == (256, 256, 1, 8, 1000)
         assert config.trainer.total_epochs * 50_000 // 256 >= 1000
-        assert (data.max_prompt_length, data.max_response_length, data.filter_overlong_prompts) == (1024, 4096, True)
-        assert (actor.optim.lr, list(actor.optim.betas), actor.optim.weight_decay, actor.optim.clip_grad) == (1e-6, [0.9, 0.999], 0.01, 0.3)
-        assert (actor.use_kl_loss, actor.entropy_coeff, actor.loss_agg_mode, rollout.name) == (False, 0, "token-mean", "vllm")
-        assert (rollout.temperature, rollout.val_kwargs.temperature, rollout.val_kwargs.top_p) == (1, 0.6, 0.95)
+        assert (data.max_prompt_length, data.max_response_length, data.filter_overlong_prompts) == (
+            1024,
+            4096,
+            True,
+        )
+        assert (actor.optim.lr, list(actor.optim.betas), actor.optim.weight_decay, actor.optim.clip_grad) == (
+            1e-6,
+            [0.9, 0.999],
+            0.01,
+            0.3,
+        )
+        assert (actor.use_kl_loss, actor.entropy_coeff, actor.loss_agg_mode, rollout.name) == (
+            False,
+            0,
+            "token-mean",
+            "vllm",
+        )
+        assert (rollout.temperature, rollout.val_kwargs.temperature, rollout.val_kwargs.top_p) == (
+            1,
+            0.6,
+            0.95,
+        )
 
 
-@pytest.mark.parametrize(("plugins", "code", "message"), [("auto", 0, "supported; the plug-in loaded"), ("none", 1, "VERL_USE_EXTERNAL_PLUGINS")])
+@pytest.mark.parametrize(
+    ("plugins", "code", "message"),
+    [("auto", 0, "supported; the plug-in loaded"), ("none", 1, "VERL_USE_EXTERNAL_PLUGINS")],
+)
 def test_doctor_says_whether_the_plug_in_loaded(cli, monkeypatch, plugins, code, message):
     monkeypatch.setenv("VERL_USE_EXTERNAL_PLUGINS", plugins)
     result = cli("doctor")
@@ -127,7 +200,12 @@ def test_the_real_trainers_in_a_ray_actor(tmp_path):
     isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
         pytest.skip("a network namespace with loopback alone cannot be made here (it needs unshare and ip)")
-    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "PYTHONPATH": str(ROOT),
+        "HF_HUB_OFFLINE": "1",
+    }
     command = [*isolated, sys.executable, "-m", "tests.integrations.verl.in_ray", str(tmp_path)]
     result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr[-6000:]

@@ -30,7 +30,9 @@ def estimator_arguments(rule: str, algorithm: Any) -> dict[str, Any]:
         )
     options = setting("curverl_options", {})
     if not isinstance(options, Mapping) or options.keys() & {"rule", "window"}:
-        raise UserError("algorithm.curverl_options holds the rule's own options, as in +algorithm.curverl_options.k=3")
+        raise UserError(
+            "algorithm.curverl_options holds the rule's own options, as in +algorithm.curverl_options.k=3"
+        )
     return {"rule": setting("curverl_rule", rule), "window": setting("curverl_pool_num", 10), **options}
 
 
@@ -54,7 +56,9 @@ class Stepper:
             else:
                 preview = self.estimator.preview(rewards, groups, mask=counted)
                 if self.ends_step:
-                    self.finished = self.estimator._advance(*(np.concatenate(column) for column in zip(*self._parts, strict=True)))
+                    self.finished = self.estimator._advance(
+                        *(np.concatenate(column) for column in zip(*self._parts, strict=True))
+                    )
         finally:
             if self.ends_step:
                 self._parts.clear()
@@ -89,7 +93,12 @@ def _own_stepper(rule: str, config: Any) -> Stepper:
 
 @torch.no_grad()
 def compute(
-    rule: str, token_level_rewards: torch.Tensor, response_mask: torch.Tensor, index: Any = None, config: Any = None, **_: Any
+    rule: str,
+    token_level_rewards: torch.Tensor,
+    response_mask: torch.Tensor,
+    index: Any = None,
+    config: Any = None,
+    **_: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if index is None:
         raise UserError(f"adv_estimator={rule} needs each row's uid, to know which rollouts share a prompt")
