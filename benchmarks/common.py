@@ -27,15 +27,16 @@ def peak_gb():
 def in_fresh_process(module, *arguments):
     """The JSON that the module prints last. Each side gets a process, so that its peak memory is its own."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    return json.loads(
-        subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout.splitlines()[-1]
-    )
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, text=True).stdout.splitlines()[-1])
 
 
 def machine():
     import torch
 
-    return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return (
+        f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}"
+    )
 
 
 def matmul_limit(dtype, seconds=3.0):
@@ -60,6 +61,5 @@ def plain_math_verify(completion, gold):
     from math_verify import parse, verify
 
     return any(
-        verify(parse(f"\\boxed{{{one}}}"), parse(completion))
-        for one in (gold if isinstance(gold, list) else [gold])
+        verify(parse(f"\\boxed{{{one}}}"), parse(completion)) for one in (gold if isinstance(gold, list) else [gold])
     )

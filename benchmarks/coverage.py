@@ -25,12 +25,9 @@ def coverage(shape, k, trials, benchmarks=1):
         np.array([pass_at_k(64, c, k) for c in range(65)]),
     )
     figures = [
-        mean_of_benchmarks(scores[random.binomial(64, random.beta(a, b, (benchmarks, 30)))])
-        for _ in range(trials)
+        mean_of_benchmarks(scores[random.binomial(64, random.beta(a, b, (benchmarks, 30)))]) for _ in range(trials)
     ]
-    return np.mean([f["low"] <= truth <= f["high"] for f in figures]), np.mean(
-        [f["high"] - f["low"] for f in figures]
-    )
+    return np.mean([f["low"] <= truth <= f["high"] for f in figures]), np.mean([f["high"] - f["low"] for f in figures])
 
 
 def paired_coverage(seeds, seed_noise, trials):
@@ -38,9 +35,7 @@ def paired_coverage(seeds, seed_noise, trials):
     random, held = np.random.default_rng(0), 0
     for _ in range(trials):
         table = (
-            random.normal(0, seed_noise, (seeds, 1))
-            + random.normal(0, 0.1, 30)
-            + random.normal(0, 0.1, (seeds, 30))
+            random.normal(0, seed_noise, (seeds, 1)) + random.normal(0, 0.1, 30) + random.normal(0, 0.1, (seeds, 30))
         )
         figure = paired_mean([table])
         held += figure["low"] <= 0 <= figure["high"]

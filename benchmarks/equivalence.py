@@ -1,4 +1,4 @@
-"""How far the fast paths are from the plain ones, on any device. The tests and `benchmarks.gpu` both assert on these."""
+"""How far the fast paths are from the plain ones, on any device. The tests and `benchmarks.gpu` assert on it."""
 
 import torch
 
@@ -7,9 +7,7 @@ from curverl.engine.engine import Engine
 from curverl.engine.objective import Branches, Completion, Objective
 from curverl.engine.rollouts import Decoding, Request
 
-REQUESTS = [
-    Request(list(range(5, 5 + length)), (0, slot), range(5)) for slot, length in enumerate((11, 1, 4, 20))
-]
+REQUESTS = [Request(list(range(5, 5 + length)), (0, slot), range(5)) for slot, length in enumerate((11, 1, 4, 20))]
 
 
 def engine_for(family, device="cpu", precision="fp32", lora_rank=0, **budgets):
@@ -33,9 +31,7 @@ def sample(engine, decoding, requests=REQUESTS):
 def sampler_gap(engine, new_tokens=24):
     """The mean gap between the sampler's log-probabilities and the stock forward pass's."""
     rollouts = sample(engine, Decoding(new_tokens, temperature=0.8))
-    stock = plain.padded_logprobs(
-        engine.model, [(REQUESTS[r.request].prompt, r.tokens) for r in rollouts], 0.8
-    )
+    stock = plain.padded_logprobs(engine.model, [(REQUESTS[r.request].prompt, r.tokens) for r in rollouts], 0.8)
     ours = torch.tensor([logprob for rollout in rollouts for logprob in rollout.logprobs])
     return float((ours - torch.cat([logp for logp, _ in stock]).cpu()).abs().mean())
 
@@ -48,18 +44,13 @@ def gradient_gap(engine, kl=0.0, entropy_bonus=0.0, longest=30):
         for count, length in (1, 1), (2, 7), (1, longest):
             tokens = torch.randint(40, (length,), generator=random).tolist()
             reference = -3 - torch.rand(length, generator=random).to(device) if kl else None
-            group.completions.append(
-                Completion(tokens, float(torch.randn((), generator=random)), count, (), reference)
-            )
+            group.completions.append(Completion(tokens, float(torch.randn((), generator=random)), count, (), reference))
     engine.run(groups, 0.8, Objective(50, kl, entropy_bonus))
     ours, loss = plain.gradients(engine.model), 0
     members = [(group.prompt, completion) for group in groups for completion in group.completions]
     stock = plain.padded_logprobs(engine.model, [(prompt, c.tokens) for prompt, c in members], 0.8)
     for (_, completion), (logp, all_logp) in zip(members, stock, strict=True):
-        loss -= (
-            completion.advantage * logp.sum()
-            - completion.count * entropy_bonus * (all_logp.exp() * all_logp).sum()
-        )
+        loss -= completion.advantage * logp.sum() - completion.count * entropy_bonus * (all_logp.exp() * all_logp).sum()
         if kl:
             ratio = completion.reference_logprobs - logp
             loss += completion.count * kl * (ratio.exp() - ratio - 1).sum()

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict, deque
 
 import numpy as np
 
-from benchmarks.common import fastest
+from benchmarks.common import fastest, timed
 from curverl import Estimator
+from curverl.weighting.kernel import Kernel
+from curverl.weighting.selection import Drawing, Selector
 
 
 class PlainCurveRL:
@@ -24,13 +26,9 @@ class PlainCurveRL:
         counts, weights = Counter(min(int(rate * (size + 1)), size) for rate in reference), {}
         for group, rate in rates.items():
             place = min(int(rate * (size + 1)), size)
-            weights[group] = counts[place] and counts[place] / sum(
-                counts[lower] for lower in range(place + 1)
-            )
+            weights[group] = counts[place] and counts[place] / sum(counts[lower] for lower in range(place + 1))
         self.window.append(inner)
-        return [
-            weights[group] * (reward - rates[group]) for reward, group in zip(rewards, groups, strict=True)
-        ]
+        return [weights[group] * (reward - rates[group]) for reward, group in zip(rewards, groups, strict=True)]
 
 
 def seconds(estimator, prompts):
@@ -44,12 +42,22 @@ def seconds(estimator, prompts):
     return fastest(lambda: estimator.step(rewards, groups), 200 if prompts < 1000 else 5)
 
 
+def choosing_prompts(count=53_000):
+    random = np.random.default_rng(0)
+    embeddings, rewards = random.standard_normal((count, 576), dtype=np.float32), random.random((256, 8)) < 0.3
+    building, kernel = timed(lambda: Kernel.of_embeddings(embeddings, 0))
+    selector = Selector(Estimator(), count, 8, 0, Drawing(by_weight=True, kernel=kernel))
+    step = fastest(lambda: selector.advance(selector.draw(256), rewards), 10)
+    print(
+        f"{count} prompts: the kernel takes {building:.1f} s to build, and prompt sampling {1000 * step:.0f} ms a step"
+    )
+
+
 if __name__ == "__main__":
+    choosing_prompts()
     plain = seconds(PlainCurveRL(10), 256)
     for reference in "histogram", "kde", "streaming":
-        small, medium, large = (
-            seconds(Estimator(reference=reference), prompts) for prompts in (256, 12_500, 125_000)
-        )
+        small, medium, large = (seconds(Estimator(reference=reference), prompts) for prompts in (256, 12_500, 125_000))
         print(
             f"{reference:10} 256 x 8: {1000 * small:.2f} ms, {plain / small:.1f}x the plain loop; "
             f"1,000,000 rows: {1000 * large:.0f} ms, {large / medium:.1f}x the time of 100,000"

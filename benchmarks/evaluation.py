@@ -44,14 +44,13 @@ if __name__ == "__main__":
     sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0}
     plain.generate(model, [prompts[0].tokens], 2, **sampling)
     seconds, batches = timed(
-        lambda: [
-            plain.generate(model, [prompt.tokens] * SAMPLES, NEW_TOKENS, **sampling) for prompt in prompts
-        ]
+        lambda: [plain.generate(model, [prompt.tokens] * SAMPLES, NEW_TOKENS, **sampling) for prompt in prompts]
     )
     theirs = seconds / sum(len(completion) for batch in batches for completion in batch)
     with tempfile.TemporaryDirectory() as folder:  # Ours is timed whole: loading, grading and scoring too.
         seconds, _ = timed(lambda: curverl.evaluate(config, out=folder))
         ours = seconds / sum(row["tokens"] for _, row in jsonl.read(Path(folder) / "samples.jsonl"))
     print(
-        f"{machine()}, {precision}: generate {1000 * theirs:.2f} ms a token, eval {1000 * ours:.2f}: {theirs / ours:.2f}x"
+        f"{machine()}, {precision}: generate {1000 * theirs:.2f} ms a token, eval {1000 * ours:.2f}: "
+        f"{theirs / ours:.2f}x"
     )

@@ -34,7 +34,8 @@ def check_equivalence(device):
                 gradient_gap(engine_for(family, device, precision, train_budget=8)),
             )
             print(
-                f"{family} in {precision}: sampler {gaps[0]:.1e}, gradient {gaps[1]:.1e}, with recomputation {gaps[2]:.1e}"
+                f"{family} in {precision}: sampler {gaps[0]:.1e}, gradient {gaps[1]:.1e}, "
+                f"with recomputation {gaps[2]:.1e}"
             )
             assert engine.is_fast
             assert max(gaps) < tolerance
@@ -103,11 +104,10 @@ def main():
         for chat in chats
     ]
     engine, adamw = Engine(model, tokenizer, "bf16"), torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    ours, theirs = (
-        seconds_a_token(step, engine, adamw, prompts, new_tokens) for step in (our_step, plain_step)
-    )
+    ours, theirs = (seconds_a_token(step, engine, adamw, prompts, new_tokens) for step in (our_step, plain_step))
     print(
-        f"{device}, {count} x {ROLLOUTS} x {new_tokens}: {1000 * ours:.3f} ms a token, {theirs / ours:.2f}x generate and a padded backward pass"
+        f"{device}, {count} x {ROLLOUTS} x {new_tokens}: {1000 * ours:.3f} ms a token, "
+        f"{theirs / ours:.2f}x generate and a padded backward pass"
     )
     if find_spec("trl"):
         from benchmarks.trl_step import trl_step

@@ -19,26 +19,19 @@ from curverl.problems.config import ColumnSettings
 
 def changed(gold):
     """With its first digit one higher, or None if it has none."""
-    return (
-        re.sub(r"\d", lambda digit: str(int(digit[0]) % 9 + 1), gold, count=1)
-        if re.search(r"\d", gold)
-        else None
-    )
+    return re.sub(r"\d", lambda digit: str(int(digit[0]) % 9 + 1), gold, count=1) if re.search(r"\d", gold) else None
 
 
 def golds(sources):
     print(
-        "| file | golds | right: ours | Math-Verify | changed | wrong: ours | Math-Verify |\n|---|---|---|---|---|---|---|"
+        "| file | golds | right: ours | Math-Verify | changed | wrong: "
+        "ours | Math-Verify |\n|---|---|---|---|---|---|---|"
     )
     for source in sources:
         settings = ColumnSettings(problem_column="Question" if "SVAMP" in source else None)
         found = [problem.gold for problem in dataset.load(source, settings).problems]
         same = [(alternatives(gold)[0], gold) for gold in found]
-        other = [
-            (changed(answer), gold)
-            for answer, gold in same
-            if changed(answer) not in (None, *alternatives(gold))
-        ]
+        other = [(changed(answer), gold) for answer, gold in same if changed(answer) not in (None, *alternatives(gold))]
         cells = []
         for cases, expected in (same, True), (other, False):
             cells.append(len(cases))
@@ -60,7 +53,8 @@ def speed(paths):
     theirs, _ = timed(lambda: [plain_math_verify(*case) for case in cases])
     boxed = sum("\\boxed" in completion for completion, _ in cases)
     print(
-        f"{len(cases)} completions, {boxed} with a box: Math-Verify {len(cases) / theirs:.0f} a second, ours {len(cases) / ours:.0f}: {theirs / ours:.1f}x"
+        f"{len(cases)} completions, {boxed} with a box: Math-Verify {len(cases) / theirs:.0f} a second, "
+        f"ours {len(cases) / ours:.0f}: {theirs / ours:.1f}x"
     )
 
 

@@ -4,7 +4,7 @@ import torch
 
 
 def padded_logprobs(model, pairs, temperature=1.0):
-    """For (prompt, completion) pairs in one right-padded batch: the log-probabilities of each completion and of all tokens."""
+    """From one padded batch of (prompt, completion) pairs: each one's log-probabilities, of its tokens and of all."""
     rows = [torch.tensor([*prompt, *completion]) for prompt, completion in pairs]
     tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(model.device)
     logits = model(input_ids=tokens.clamp_min(0), attention_mask=(tokens >= 0).long(), use_cache=False).logits
@@ -19,11 +19,7 @@ def padded_logprobs(model, pairs, temperature=1.0):
 def gradients(model):
     """As one vector, after which the model has none."""
     flat = torch.cat(
-        [
-            (torch.zeros_like(p) if p.grad is None else p.grad).flatten()
-            for p in model.parameters()
-            if p.requires_grad
-        ]
+        [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in model.parameters() if p.requires_grad]
     )
     model.zero_grad()
     return flat
@@ -32,9 +28,9 @@ def gradients(model):
 def generate(model, prompts, new_tokens, **sampling):
     """Batched `model.generate`, left-padded. Returns each completion up to and with its end token."""
     rows = [torch.tensor(prompt) for prompt in prompts]
-    tokens = torch.nn.utils.rnn.pad_sequence(
-        rows, batch_first=True, padding_value=-1, padding_side="left"
-    ).to(model.device)
+    tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(
+        model.device
+    )
     output = model.generate(
         tokens.clamp_min(0), attention_mask=(tokens >= 0).long(), max_new_tokens=new_tokens, **sampling
     )

@@ -46,5 +46,6 @@ elif __name__ == "__main__":
                 measured.append(in_fresh_process("benchmarks.reading", path))
         (seconds, megabytes), (more_seconds, more_megabytes) = measured
         print(
-            f"{suffix:9}{seconds:.2f} s to {more_seconds:.1f} s ({more_seconds / seconds:.1f}x), {megabytes:.0f} MB to {more_megabytes:.0f} MB ({more_megabytes / megabytes:.1f}x)"
+            f"{suffix:9}{seconds:.2f} s to {more_seconds:.1f} s ({more_seconds / seconds:.1f}x), "
+            f"{megabytes:.0f} MB to {more_megabytes:.0f} MB ({more_megabytes / megabytes:.1f}x)"
         )

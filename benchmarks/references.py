@@ -31,9 +31,7 @@ def deviation(rule, random, **options):
     """The total variation between the prompt distributions w(p) and w(G(p)) G'(p). Invariance makes it 0."""
     rates = random.beta(2, 2, 50_000)
     moved, slope = np.expm1(2 * rates) / np.expm1(2), 2 * np.exp(2 * rates) / np.expm1(2)
-    before, after = (
-        Estimator(rule, **options)._weights(Groups.of_rates(p, ROLLOUTS)) for p in (rates, moved)
-    )
+    before, after = (Estimator(rule, **options)._weights(Groups.of_rates(p, ROLLOUTS)) for p in (rates, moved))
     return np.abs(before / before.sum() - after * slope / (after * slope).sum()).sum() / 2
 
 

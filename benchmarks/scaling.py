@@ -67,6 +67,7 @@ if __name__ == "__main__":
         for prompts in 8, 80:
             row = in_fresh_process("benchmarks.scaling", *sys.argv[1:], "--prompts", prompts)
             print(
-                f"{prompts} prompts: {row['step_seconds']:.0f} s, {row['tokens']} tokens, {row['trained_tokens']} trained on, peak {row['gb']:.2f} GB",
+                f"{prompts} prompts: {row['step_seconds']:.0f} s, {row['tokens']} tokens, "
+                f"{row['trained_tokens']} trained on, peak {row['gb']:.2f} GB",
                 flush=True,
             )

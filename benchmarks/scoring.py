@@ -38,16 +38,12 @@ def samples(source, count):
 def main(source):
     chosen = list(islice(samples(source, 1_000_000), 0, None, 997))
     plain_math_verify(chosen[0]["completion"], chosen[0]["gold"])
-    each = timed(lambda: [plain_math_verify(row["completion"], row["gold"]) for row in chosen])[0] / len(
-        chosen
-    )
+    each = timed(lambda: [plain_math_verify(row["completion"], row["gold"]) for row in chosen])[0] / len(chosen)
     # In a file, an answer comes again and Math-Verify's own cache of parses then hits. Give it that too.
     each_again = (
-        timed(
-            lambda: [
-                [plain_math_verify(row["completion"], row["gold"]) for _ in range(10)] for row in chosen[:100]
-            ]
-        )[0]
+        timed(lambda: [[plain_math_verify(row["completion"], row["gold"]) for _ in range(10)] for row in chosen[:100]])[
+            0
+        ]
         / 1000
     )
     print(f"Math-Verify: {1000 * each:.2f} ms a sample, or {1000 * each_again:.2f} ms with its cache warm")
@@ -55,9 +51,10 @@ def main(source):
         with tempfile.TemporaryDirectory() as folder:
             with (path := Path(folder) / "samples.jsonl").open("w") as file:
                 file.writelines(json.dumps(row) + "\n" for row in samples(source, count))
-            seconds, result = timed(lambda: in_fresh_process("benchmarks.scoring", "--score", path))  # noqa: B023
+            seconds, result = timed(lambda: in_fresh_process("benchmarks.scoring", "--score", path))
         print(
-            f"{count:9,} samples: {seconds:.1f} s, {result['gb']:.2f} GB; {each * count / seconds:.0f}x, or {each_again * count / seconds:.0f}x"
+            f"{count:9,} samples: {seconds:.1f} s, {result['gb']:.2f} GB; {each * count / seconds:.0f}x, "
+            f"or {each_again * count / seconds:.0f}x"
         )
 
 

@@ -41,9 +41,7 @@ def operations(network, groups, trained_weights):
 def our_step(options, problems, every):
     """Every `every`-th prompt gets the coin, and the rest the reward 0."""
     with tempfile.TemporaryDirectory() as folder:
-        rows = [
-            {"problem": p.text, "answer": "none" if i % every else "flip"} for i, p in enumerate(problems)
-        ]
+        rows = [{"problem": p.text, "answer": "none" if i % every else "flip"} for i, p in enumerate(problems)]
         jsonl.append(data := Path(folder) / "problems.jsonl", rows)
         config = TrainConfig.load(
             model=options.model, data=data, out=f"{folder}/run", grader=COIN, prompts=len(rows), steps=3, rule="grpo",
@@ -91,9 +89,7 @@ def main():
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--new-tokens", type=int, default=192)
     parser.add_argument("--lora-rank", type=int, default=0)
-    parser.add_argument(
-        "--precision", default="auto", help="of both sides; auto takes the faster on this CPU"
-    )
+    parser.add_argument("--precision", default="auto", help="of both sides; auto takes the faster on this CPU")
     parser.add_argument(
         "--sides", default="trl,all,half", help="TRL, and ours with a gradient in all or half the groups"
     )
@@ -103,22 +99,32 @@ def main():
         return one_side(options)
     precision, trl = choose_precision(options.precision, torch.device("cpu")), None
     print(
-        f"{machine()}, {precision}; {options.prompts} prompts x 8 rollouts x {options.new_tokens} tokens, LoRA rank {options.lora_rank}",
+        f"{machine()}, {precision}; {options.prompts} prompts x 8 rollouts x {options.new_tokens} tokens, "
+        f"LoRA rank {options.lora_rank}",
         flush=True,
     )
     for side in options.sides.split(","):
         limit = matmul_limit(DTYPES[precision])
         r = in_fresh_process("benchmarks.step", *sys.argv[1:], "--precision", precision, "--side", side)
         limit = max(limit, matmul_limit(DTYPES[precision]))
-        line = f"{side:5}{r['seconds']:7.1f} s {r['tokens']:6} tokens {1000 * r['seconds'] / r['tokens']:6.2f} ms a token {r['gb']:5.2f} GB"
+        line = (
+            f"{side:5}{r['seconds']:7.1f} s {r['tokens']:6} tokens {1000 * r['seconds'] / r['tokens']:6.2f} ms a "
+            f"token {r['gb']:5.2f} GB"
+        )
         if side == "trl":
             trl = r
         else:
-            line += f"; sampling {r['sample_seconds']:.1f} s, gradient {r['gradient_seconds']:.1f} s for {r['useful_groups']:.0%} of groups"
+            line += (
+                f"; sampling {r['sample_seconds']:.1f} s, "
+                f"gradient {r['gradient_seconds']:.1f} s for {r['useful_groups']:.0%} of groups"
+            )
             line += f"; {r['operations'] / r['seconds'] / limit:.0%} of the matmul limit ({limit / 1e9:.0f} GFLOP/s)"
             if trl:
                 speed = trl["seconds"] / r["seconds"]
-                line += f"\n     {speed:.2f}x TRL in time, {speed * r['tokens'] / trl['tokens']:.2f}x in time a token, {r['gb'] / trl['gb']:.2f} of its memory"
+                line += (
+                    f"\n     {speed:.2f}x TRL in time, {speed * r['tokens'] / trl['tokens']:.2f}x in time a "
+                    f"token, {r['gb'] / trl['gb']:.2f} of its memory"
+                )
         print(line, flush=True)
 
 

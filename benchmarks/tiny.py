@@ -4,7 +4,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-CHAT = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+CHAT = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}a:{% "
+    "endif %}"
+)
 _SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -48,9 +51,7 @@ def model(family="llama", vocab_size=258, seed=0, **changes):
     tokens = {"vocab_size": vocab_size, "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": None}
     config = AutoConfig.for_model(family, **FAMILIES[family] | tokens | changes)
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager" if family == "gemma2" else None
-    ).eval()
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager" if family == "gemma2" else None).eval()
 
 
 def save(folder, family="llama", alphabet=None, chat_template=None, **changes):

@@ -1,6 +1,7 @@
 """Our advantage step inside verl, against verl's own GRPO function. Run it in .venv-verl; it starts no Ray."""
 
 import uuid
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,9 +21,8 @@ if __name__ == "__main__":
             {"token_level_rewards": rewards, "response_mask": torch.ones_like(rewards, dtype=torch.long)},
             {"uid": uids},
         )
-        theirs, ours = (
-            fastest(lambda: compute_advantage(data, rule, config={}), 5) for rule in ("grpo", "curverl")
-        )  # noqa: B023
+        theirs, ours = (fastest(partial(compute_advantage, data, rule, config={}), 5) for rule in ("grpo", "curverl"))
         print(
-            f"{prompts} x {rollouts}: verl's GRPO {1000 * theirs:.1f} ms, curverl {1000 * ours:.1f} ms: {theirs / ours:.1f}x"
+            f"{prompts} x {rollouts}: verl's GRPO {1000 * theirs:.1f} ms, curverl {1000 * ours:.1f} ms: "
+            f"{theirs / ours:.1f}x"
         )

@@ -23,9 +23,7 @@ def world(split):
         contexts = centres[labels] + random.uniform(0.1, 0.55, (count, 1)) * random.normal(
             size=(count, WIDTH)
         )  # graded noise
-        return (contexts / np.linalg.norm(contexts, axis=1, keepdims=True) * WIDTH**0.5).astype(
-            np.float32
-        ), labels
+        return (contexts / np.linalg.norm(contexts, axis=1, keepdims=True) * WIDTH**0.5).astype(np.float32), labels
 
     start = 1.3 * (centres + random.normal(size=centres.shape) / WIDTH**0.5)
     return problems(8192), problems(2048), start.T.astype(np.float32)
@@ -77,18 +75,16 @@ def run(folder, scratch, settings, split, optimiser=adam):
             / actions.size
         )
         weights = weights + settings["lr"] * direction(gradient, step)
-        history.append(
-            (preview.useful.mean(), -np.log(chances.ravel()[actions]).mean(), np.linalg.norm(gradient))
-        )
+        history.append((preview.useful.mean(), -np.log(chances.ravel()[actions]).mean(), np.linalg.norm(gradient)))
     return result(evaluate(weights, *unseen, seed), *np.array(history).reshape(-1, 3).T)
 
 
 def evaluate(weights, contexts, labels, seed):
     """pass@k is exact. The other two figures are of 64 samples."""
     chances, rows = policy(weights, contexts), np.arange(len(labels))
-    votes = np.bincount(
-        draw(chances, 64, np.random.default_rng([seed, 1])).ravel(), minlength=chances.size
-    ).reshape(chances.shape)
+    votes = np.bincount(draw(chances, 64, np.random.default_rng([seed, 1])).ravel(), minlength=chances.size).reshape(
+        chances.shape
+    )
     winners, rates = votes == votes.max(1, keepdims=True), chances[rows, labels].astype(np.float64)
     return {
         "pass@1": rates,

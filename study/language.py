@@ -14,14 +14,7 @@ def train_and_score(scratch, asking, training, evaluation):
     if training["steps"]:
         run = curverl.train(FORMAT | asking | training, out=scratch / "run", save_every=training["steps"])
         asking, rows = asking | {"model": run / "model"}, Run(run).rows("metrics.jsonl")
-    curverl.evaluate(
-        FORMAT | asking | evaluation, samples=64, k=1, seed=training["seed"], out=scratch / "eval"
-    )
+    curverl.evaluate(FORMAT | asking | evaluation, samples=64, k=1, seed=training["seed"], out=scratch / "eval")
     (tallies,) = Evaluation(scratch / "eval").tallies().values()
-    problems = {
-        figure: per_problem(figure, tallies)
-        for figure in ("pass@1", "pass@64", "majority@64", "never_solved")
-    }
-    return result(
-        problems, *([row[key] for row in rows] for key in ("useful_groups", "entropy", "grad_norm"))
-    )
+    problems = {figure: per_problem(figure, tallies) for figure in ("pass@1", "pass@64", "majority@64", "never_solved")}
+    return result(problems, *([row[key] for row in rows] for key in ("useful_groups", "entropy", "grad_norm")))

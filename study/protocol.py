@@ -62,9 +62,7 @@ class Rung:
     run: Callable  # (folder, scratch folder, settings of `curverl train`, split) -> result
 
     def settings(self, job):
-        settings = (
-            {"steps": 0} if job.variant == "start" else {"steps": self.steps, **self.variants[job.variant]}
-        )
+        settings = {"steps": 0} if job.variant == "start" else {"steps": self.steps, **self.variants[job.variant]}
         settings["steps"] = round(settings["steps"] * settings.pop("share", 1))
         settings["curriculum_steps"] = round(settings.pop("curriculum", 0) * self.steps)
         return settings | {"lr": job.lr, "seed": job.seed}
@@ -106,9 +104,7 @@ class Study:
         if missing := {path: job for job, path in paths.items() if not path.exists()}:
             with ProcessPoolExecutor(self.jobs, get_context("spawn")) as pool:
                 pool.submit(self.rung.prepare, self.folder).result()
-                for running in [
-                    pool.submit(_work, self.rung, self.folder, job, path) for path, job in missing.items()
-                ]:
+                for running in [pool.submit(_work, self.rung, self.folder, job, path) for path, job in missing.items()]:
                     running.result()
         return {job: jsonl.read_json(path) for job, path in paths.items()}
 
@@ -141,10 +137,5 @@ class Study:
     def reported(self, rates):
         """variant -> a result for each seed, at the learning rate given for it."""
         seeds = self.rung.test_seeds
-        found = self.results(
-            [Job(variant, lr, seed, "test") for seed in seeds for variant, lr in rates.items()]
-        )
-        return {
-            variant: [found[Job(variant, lr, seed, "test")] for seed in seeds]
-            for variant, lr in rates.items()
-        }
+        found = self.results([Job(variant, lr, seed, "test") for seed in seeds for variant, lr in rates.items()])
+        return {variant: [found[Job(variant, lr, seed, "test")] for seed in seeds] for variant, lr in rates.items()}

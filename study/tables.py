@@ -41,9 +41,7 @@ def _cells(own, other):
             cells.append("")
         elif other:
             cells.append(
-                _shown(
-                    over_seeds(table(own, "training", name) - table(other, "training", name)), scale, digits
-                )
+                _shown(over_seeds(table(own, "training", name) - table(other, "training", name)), scale, digits)
             )
         else:
             cells.append(f"{scale * table(own, 'training', name).mean():.{digits}f}")
@@ -106,11 +104,7 @@ def write_tables(study, search_only):
         )
         for base in "MaxRL", "CurveRL":
             if base in results:
-                rows = [
-                    [v, f"{rates[v]:g}", *_cells(results[v], results[base])]
-                    for v in rung.variants
-                    if v != base
-                ]
+                rows = [[v, f"{rates[v]:g}", *_cells(results[v], results[base])] for v in rung.variants if v != base]
                 text += f"\nLess {base}, with 95% paired intervals:\n\n" + _markdown(head, rows)
     files.write_text(study.folder / "results.md", text)
     return text

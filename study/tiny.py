@@ -47,17 +47,13 @@ def prepare(folder):
     adamw, pass_rate = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.98)), 0
     while pass_rate < _PRETRAINED_TO:
         rows = [row for row in (_sum(chooser) for _ in range(128)) if row["problem"] not in held_out]
-        batch = tokenizer(
-            [f"{row['problem']}{{{row['answer']}}}" for row in rows], padding=True, return_tensors="pt"
-        )
+        batch = tokenizer([f"{row['problem']}{{{row['answer']}}}" for row in rows], padding=True, return_tensors="pt")
         tokens = batch["input_ids"]
-        is_answer = ((tokens == tokenizer.convert_tokens_to_ids("{")).cumsum(1)[:, :-1] > 0) * batch[
-            "attention_mask"
-        ][:, 1:]
+        is_answer = ((tokens == tokenizer.convert_tokens_to_ids("{")).cumsum(1)[:, :-1] > 0) * batch["attention_mask"][
+            :, 1:
+        ]
         losses = (
-            torch.nn.functional.cross_entropy(
-                model(tokens[:, :-1]).logits.mT, tokens[:, 1:], reduction="none"
-            )
+            torch.nn.functional.cross_entropy(model(tokens[:, :-1]).logits.mT, tokens[:, 1:], reduction="none")
             * is_answer
         )
         losses.sum(1).mean().backward()

@@ -28,10 +28,7 @@ def write_lines(path, rows):
 
 
 def flags(settings):
-    return [
-        f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for key, value in settings.items()
-    ]
+    return [f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}") for key, value in settings.items()]
 
 
 def weights(folder):

@@ -50,16 +50,12 @@ def adaptation(axes):
 
 def effective(axes):
     for number, rollouts in enumerate([4, 8, 16]):
-        axes.plot(
-            P, theory.effective_weight("maxrl", P, rollouts), color=colour(number), label=f"N = {rollouts}"
-        )
+        axes.plot(P, theory.effective_weight("maxrl", P, rollouts), color=colour(number), label=f"N = {rollouts}")
     axes.plot(P, 1 / P, "--", color="grey", label="1 / p")
     axes.set(ylabel="effective weight", ylim=(0, 16))
 
 
 if __name__ == "__main__":
     for plot in weights, priors, adaptation, effective:
-        chart = draw(
-            plot.__name__, "", "", lambda axes, plot=plot: (plot(axes), axes.set_xlabel("pass rate p")), 2.6
-        )
+        chart = draw(plot.__name__, "", "", lambda axes, plot=plot: (plot(axes), axes.set_xlabel("pass rate p")), 2.6)
         Path(__file__).with_name(f"{chart.name}.svg").write_text(chart.svg)

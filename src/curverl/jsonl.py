@@ -33,9 +33,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 def lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
-            raise UserError(
-                f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row"
-            )
+            raise UserError(f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row")
         yield line
 
 
@@ -53,9 +51,7 @@ def parse(text: str, where: object) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         nested = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
-        if not (
-            level := [child for children in nested for child in children if isinstance(child, dict | list)]
-        ):
+        if not (level := [child for children in nested for child in children if isinstance(child, dict | list)]):
             return value
     raise UserError(f"{where}: {too_deep}")
 
@@ -72,7 +68,7 @@ def read_json(path: Path) -> Any:
 def read(path: Path, *, growing: bool = False) -> Iterator[tuple[int, Row]]:
     """Each line's number and object. A `growing` file may end in a half-written line, which is dropped."""
     with open_text(path) as file:
-        for number, line in enumerate(lines(file, path), 1):
+        for number, line in enumerate(_to_the_cut(lines(file, path)) if growing else lines(file, path), 1):
             if not line.strip():
                 continue
             where = f"{path}, line {number}"
@@ -89,6 +85,15 @@ def read(path: Path, *, growing: bool = False) -> Iterator[tuple[int, Row]]:
             if not isinstance(row, dict):
                 raise UserError(f"{where}: expected one JSON object a line, found a {type(row).__name__}")
             yield number, row
+
+
+def _to_the_cut(whole: Iterator[str]) -> Iterator[str]:
+    try:
+        yield from whole
+    except UnicodeDecodeError as error:
+        if error.reason != "unexpected end of data":
+            raise
+        yield "{"  # The file ends inside a character, so its last line is half written.
 
 
 def append(path: Path, rows: list[Row], *, durable: bool = False) -> None:

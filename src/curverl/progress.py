@@ -29,18 +29,14 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], 
     )
     is_live = console.is_terminal and log.isEnabledFor(logging.INFO)
     with (
-        Progress(*columns, console=console, transient=True, redirect_stdout=False)
-        if is_live
-        else nullcontext() as bar
+        Progress(*columns, console=console, transient=True, redirect_stdout=False) if is_live else nullcontext() as bar
     ):
         task = bar.add_task(title, total=total, completed=done, remark="") if bar else None
 
         def advance(remark: str) -> None:
             nonlocal count, shown
             count, now = count + 1, time.monotonic()
-            remark = (
-                f"{remark}, {timedelta(seconds=round((now - start) / (count - done) * (total - count)))} left"
-            )
+            remark = f"{remark}, {timedelta(seconds=round((now - start) / (count - done) * (total - count)))} left"
             if bar and task is not None:
                 bar.update(task, completed=count, remark=remark)
             elif now - shown >= _SECONDS_BETWEEN_LINES or count == total:

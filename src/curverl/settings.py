@@ -36,17 +36,13 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
     @classmethod
-    def load(
-        cls, source: "Settings | Mapping[str, Any] | str | Path | None" = None, /, **overrides: Any
-    ) -> Self:
+    def load(cls, source: "Settings | Mapping[str, Any] | str | Path | None" = None, /, **overrides: Any) -> Self:
         """From a recipe file, a mapping or other settings, with `overrides` on top."""
         origin = ""
         if isinstance(source, str | Path):
             origin, values = f"{source}: ", read_recipe(Path(source))
         else:
-            values = (
-                source.model_dump(exclude_unset=True) if isinstance(source, Settings) else dict(source or {})
-            )
+            values = source.model_dump(exclude_unset=True) if isinstance(source, Settings) else dict(source or {})
         values, overrides = cls._nested(values), cls._nested(overrides)
         for key, value in overrides.items():
             nested = isinstance(value, dict) and isinstance(values.get(key), dict)
@@ -87,9 +83,7 @@ class Settings(BaseModel):
             return f"{flag(key)} is required, as a flag or as `{key}` in the recipe"
         origin = "" if path[0] in overrides else origin
         if problem["type"] == "extra_forbidden":
-            nested = [
-                f"{name}.{inner}" for name, kind in cls.sections().items() for inner in kind.model_fields
-            ]
+            nested = [f"{name}.{inner}" for name, kind in cls.sections().items() for inner in kind.model_fields]
             return f"{origin}unknown key {excerpt(key)}; {suggest(key, [*cls.model_fields, *nested])}"
         return f"{origin + key if origin else flag(key)}: {message}, not {excerpt(problem['input'])}"
 

@@ -34,9 +34,7 @@ def test_the_public_interface_is_what_was_released():
         curverl.train: "config settings",
         curverl.evaluate: "config settings",
     }
-    assert {
-        function: " ".join(inspect.signature(function).parameters) for function in signatures
-    } == signatures
+    assert {function: " ".join(inspect.signature(function).parameters) for function in signatures} == signatures
 
 
 @pytest.mark.parametrize("command", _COMMANDS)
@@ -111,9 +109,7 @@ def test_data_shows_what_will_be_trained_on_as_plain_text(cli, tmp_path, tiny_mo
         [{"Question": "[red]\x1b[2J?", "answer": "a #### 4"}, {"Question": "b", "answer": ""}],
     )
     out = cli("data", path, "--model", tiny_model).out
-    assert all(
-        part in out for part in ("Question", "1 row with no gold (line 2)", "[red]\\x1b[2J?\nPlease reason")
-    )
+    assert all(part in out for part in ("Question", "1 row with no gold (line 2)", "[red]\\x1b[2J?\nPlease reason"))
     assert json.loads(cli("data", path, "--json").out) == {
         "problem_id": 0,
         "problem": "[red]\x1b[2J?",

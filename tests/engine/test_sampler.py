@@ -1,9 +1,10 @@
 import pytest
 import torch
 from scipy.stats import chisquare
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from benchmarks import plain, tiny
+from benchmarks import gpu, plain, tiny
 from benchmarks.equivalence import REQUESTS, engine_for, sample, sampler_gap
 from curverl.engine import sampler as sampler_module
 from curverl.engine.choice import Chooser
@@ -54,9 +55,7 @@ def test_rollouts_do_not_depend_on_batching(family, decoding):
 
 def test_greedy_decoding_with_a_penalty_equals_generate():
     engine = engine_for("llama")
-    ours = tokens(
-        engine, Decoding(20, temperature=0, repetition_penalty=1.5), [Request([5, 6, 7], (0,), [0])]
-    )
+    ours = tokens(engine, Decoding(20, temperature=0, repetition_penalty=1.5), [Request([5, 6, 7], (0,), [0])])
     assert ours == plain.generate(engine.model, [[5, 6, 7]], 20, do_sample=False, repetition_penalty=1.5)
 
 
@@ -72,9 +71,7 @@ def test_tokens_are_drawn_with_their_probabilities():
     logits, chooser = torch.linspace(-1, 2, 37)[None], Chooser(Decoding(1, 0.7), 37)
     streams = [chooser.stream(REQUESTS[0], index) for index in range(20_000)]
     drawn, _ = chooser.choose(logits.expand(20_000, -1), chooser.noise(streams, 1)[0], None)
-    assert (
-        chisquare(drawn.bincount(minlength=37), 20_000 * (logits[0].double() / 0.7).softmax(0)).pvalue > 0.001
-    )
+    assert chisquare(drawn.bincount(minlength=37), 20_000 * (logits[0].double() / 0.7).softmax(0)).pvalue > 0.001
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 0.95), (0, 0.2), (50, 1.0), (50, 0.8)])
@@ -116,3 +113,37 @@ def test_out_of_memory_retries_smaller_with_the_same_rollouts(monkeypatch, caplo
     monkeypatch.setattr(sampler_module._Batch, "decode", greedy)
     assert tokens(engine, Decoding(24)) == expected
     assert "--sample-budget" in caplog.text
+
+
+def test_a_burst_reads_no_value_back_from_the_device():
+    """On a GPU, each such read would make the host wait, and could not be recorded in a graph."""
+    operations = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+            operations.add(operation.__name__.partition(".")[0])
+            return operation(*arguments, **options or {})
+
+    engine = engine_for("qwen3")
+    sampler = SharedPromptSampler(engine.network, engine.endings, 1000, sampler_module.CUDA_PACE)
+    batch = sampler_module._Batch(sampler, REQUESTS, Decoding(24, top_k=9, top_p=0.9, repetition_penalty=1.1))
+    with engine.network.own_attention(), torch.no_grad():
+        batch.admit()
+        with Watch():
+            drawn, _ = batch._burst(batch.rows)
+    assert drawn.shape == (20, 16)
+    assert "argmax" in operations
+    assert not operations & {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal"}
+
+
+def test_rollouts_that_are_the_same_so_far_pass_through_the_layers_once():
+    engine, rows = engine_for("llama"), []
+    engine.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    sample(engine, Decoding(6, temperature=0))
+    assert max(rows) == len(REQUESTS)
+
+
+def test_the_gpu_check_runs_as_far_as_a_cpu_goes(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu", "--rehearse"])
+    gpu.main()
+    assert "x TRL without vLLM" in capsys.readouterr().out

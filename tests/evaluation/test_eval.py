@@ -12,7 +12,8 @@ def plan(tiny_model, tmp_path):
         "model": tiny_model,
         "data": "arithmetic-test",
         "limit": 5,
-        "samples": 4, "top_p": 1,
+        "samples": 4,
+        "top_p": 1,
         "max_new_tokens": 5,
         "grader": f"{GRADERS}:low_digit",
         "out": tmp_path / "eval",
@@ -20,9 +21,7 @@ def plan(tiny_model, tmp_path):
 
 
 def drawn(folder):
-    return sorted(
-        (row["problem_id"], row["sample"], row["completion"]) for row in read_lines(folder / "samples.jsonl")
-    )
+    return sorted((row["problem_id"], row["sample"], row["completion"]) for row in read_lines(folder / "samples.jsonl"))
 
 
 def test_a_cut_off_evaluation_and_more_samples_draw_only_the_rest(plan, tmp_path):

@@ -7,9 +7,7 @@ from tests.helpers import GRADERS, read_lines, shared, write_lines
 
 
 def samples(problem, gold, *answers, **more):
-    return [
-        {"problem_id": problem, "gold": gold, "completion": a and rf"\boxed{{{a}}}", **more} for a in answers
-    ]
+    return [{"problem_id": problem, "gold": gold, "completion": a and rf"\boxed{{{a}}}", **more} for a in answers]
 
 
 ROWS = [
@@ -35,18 +33,19 @@ def test_figures_are_right_in_any_row_order(score):
     assert values["pass@1"] == pytest.approx((1 / 3 + 1 / 2 + 0 + 1) / 4)
     assert values["pass@4"] == pytest.approx((14 / 15 + 1 + 0 + 1) / 4)
     assert values["majority@4"] == pytest.approx((11 / 15 + 1 / 2 + 0 + 1) / 4, abs=0.01)
-    assert [
-        values[name] for name in ("never_solved", "solved_at_most_half", "solved_over_half", "always_solved")
-    ] == [0.25, 0.5, 0, 0.25]
+    assert [values[name] for name in ("never_solved", "solved_at_most_half", "solved_over_half", "always_solved")] == [
+        0.25,
+        0.5,
+        0,
+        0.25,
+    ]
     assert all(0 <= f["low"] <= f["value"] <= f["high"] <= 1 for f in result.values())
     assert score(random.Random(0).sample(ROWS, len(ROWS)), "--k", "1,4") == result
 
 
 def test_benchmarks_count_equally(score):
     result = score(
-        samples(1, 1, "1", benchmark="a")
-        + samples(1, 2, "1", benchmark="b")
-        + samples(2, 2, "1", benchmark="b")
+        samples(1, 1, "1", benchmark="a") + samples(1, 2, "1", benchmark="b") + samples(2, 2, "1", benchmark="b")
     )
     assert result["pass@1"]["value"] == 0.5
     assert result["benchmarks"]["a"]["pass@1"] == {"value": 1, "low": 0, "high": 1}
@@ -75,6 +74,8 @@ def test_a_damaged_line_is_reported_and_a_half_written_last_one_dropped(cli, tmp
     path.write_text(clean + '{"problem_id": 1, "go')
     code, out, err = cli("score", path)
     assert (code, out, "line 19: dropped" in err) == (0, expected, True)
+    path.write_bytes((clean + '{"completion": "é').encode()[:-1])
+    assert cli("score", path) == (code, out, err)
     path.write_text('{"problem_id": 1, "go\n' + clean)
     code, out, err = cli("score", path)
     assert (code, out, "line 1:" in err) == (2, "", True)
@@ -99,11 +100,7 @@ def test_real_aime_samples_give_the_published_figures(score):
         [
             row
             for p in problems
-            for row in samples(
-                p["problem_num"], p["gold_answer"], *(answer or "" for answer, _ in p["all_answers"])
-            )
+            for row in samples(p["problem_num"], p["gold_answer"], *(answer or "" for answer, _ in p["all_answers"]))
         ]
     )
-    assert (result["pass@1"]["value"], result["majority@80"]["value"]) == pytest.approx(
-        (0.6554, 0.7333), abs=5e-5
-    )
+    assert (result["pass@1"]["value"], result["majority@80"]["value"]) == pytest.approx((0.6554, 0.7333), abs=5e-5)

@@ -69,8 +69,9 @@ def test_the_last_complete_box_is_the_answer(completion, box):
     assert last_box(completion) == box
 
 
-def test_any_alternative_is_accepted():
-    assert [grade(rf"\boxed{{{answer}}}", ["1/2", "7"]) for answer in ("0.5", "7", "1/2, 7")] == [
+@pytest.mark.parametrize("gold", [["1/2", "7"], (0.5, 7), str([r"\frac12", "7"])])
+def test_any_alternative_is_accepted(gold):
+    assert [grade(rf"\boxed{{{answer}}}", gold) for answer in ("0.5", "7", "1/2, 7")] == [
         True,
         True,
         False,
@@ -79,15 +80,12 @@ def test_any_alternative_is_accepted():
 
 @pytest.mark.parametrize("gold", ["", " ", None, float("nan"), [], [""], "{}", r"\frac{", r"\boxed{}"])
 def test_an_unreadable_gold_rewards_nothing(gold):
-    assert not any(
-        grade(rf"\boxed{{{answer}}}", gold) for answer in ("", " ", "0", "1", "x", "nan", "None", "{}")
-    )
+    assert not any(grade(rf"\boxed{{{answer}}}", gold) for answer in ("", " ", "0", "1", "x", "nan", "None", "{}"))
 
 
 def test_minervas_e_notation_accepts_powers_of_ten():
     golds = [
-        problem.gold
-        for problem in dataset.load(str(shared("data/minerva_math.jsonl")), ColumnSettings()).problems
+        problem.gold for problem in dataset.load(str(shared("data/minerva_math.jsonl")), ColumnSettings()).problems
     ]
     written = {gold: re.fullmatch(r"(-?[\d.]+)e([-+]?\d+)", gold) for gold in golds}
     verdicts = [
@@ -112,7 +110,10 @@ def test_equal_answers_are_one_candidate():
     assert len(set.union(*keys)) == len(classes)
 
 
-_PIECES = r"\boxed{ \frac \sqrt \text{ \left( \right) \{ \} \\ \begin{pmatrix} \end{pmatrix} \pm \cup \in \% \overline{ \times 10^ million cm or"
+_PIECES = (
+    r"\boxed{ \frac \sqrt \text{ \left( \right) \{ \} \\ \begin{pmatrix} \end{pmatrix} \pm \cup \in \% \overline{ "
+    r"\times 10^ million cm or"
+)
 noise = st.lists(
     st.sampled_from([*_PIECES.split(), *"{}()[]^_=,.:/&$ -+01239xeAB²½−√"]) | st.characters(), max_size=25
 ).map("".join)

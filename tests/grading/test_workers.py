@@ -46,10 +46,7 @@ def test_threads_get_the_same_verdicts():
 
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text("import curverl\nprint(curverl.grade(r'\\boxed{\\sqrt{16}}', 4))")
-    assert (
-        subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True).stdout
-        == "True\n"
-    )
+    assert subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True).stdout == "True\n"
 
 
 def test_neither_answer_nor_gold_is_run_as_code(tmp_path):

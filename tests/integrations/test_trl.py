@@ -87,9 +87,7 @@ def test_what_does_not_fit_is_refused_with_the_fix(tiny_model, tmp_path, config,
 
 
 def test_our_grader_is_a_reward_function(tiny_model, tmp_path):
-    chats = [
-        [{"role": "assistant", "content": text}] for text in (r"\boxed{0.5}", r"\boxed{2}", r"\boxed{2}")
-    ]
+    chats = [[{"role": "assistant", "content": text}] for text in (r"\boxed{0.5}", r"\boxed{2}", r"\boxed{2}")]
     assert math_reward(chats, answer=["So #### 1/2", "3", ""]) == [1, 0, None]
     assert make_reward("target", "math-verify")(["It is 4."], target=[4]) == [1]
     trainer = make(tiny_model, tmp_path, {"max_steps": 1}, reward=math_reward)

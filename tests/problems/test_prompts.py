@@ -18,10 +18,7 @@ CHAT = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Q"}]
     ],
 )
 def test_a_prompt_is_wrapped_and_asked_once(problem, template, expected):
-    assert (
-        render(problem, PromptSettings(response_prefix="So"), tiny.tokenizer(chat_template=template))
-        == expected
-    )
+    assert render(problem, PromptSettings(response_prefix="So"), tiny.tokenizer(chat_template=template)) == expected
 
 
 def fit(*limits):

@@ -18,10 +18,7 @@ ROWS = [{"problem": problem, "answer": gold} for problem, gold in CLEAN]
 
 
 def load(path, **settings):
-    return [
-        (problem.text, problem.gold)
-        for problem in dataset.load(str(path), ColumnSettings(**settings)).problems
-    ]
+    return [(problem.text, problem.gold) for problem in dataset.load(str(path), ColumnSettings(**settings)).problems]
 
 
 def delimited(separator=",", header=("problem", "answer"), rows=CLEAN):
@@ -105,9 +102,7 @@ def test_real_files_need_no_flags(name, count, first_gold, caplog):
 
 
 def test_a_problem_in_two_columns_needs_a_template(tmp_path):
-    path = write_lines(
-        tmp_path / "a.jsonl", [{"Body": "I have {Question}.", "Question": "How many?", "Answer": 2.0}]
-    )
+    path = write_lines(tmp_path / "a.jsonl", [{"Body": "I have {Question}.", "Question": "How many?", "Answer": 2.0}])
     with pytest.raises(ValueError, match=r"'Body', 'Question', 'Answer'.*--prompt-template"):
         load(path)
     with pytest.raises(ValueError, match="no column 'Bdy'"):
@@ -122,9 +117,7 @@ def test_what_is_written_for_verl_reads_back(cli, tmp_path):
     assert cli("data", source, "--to-verl", tmp_path / "a.parquet").code == 0
     problems = load(tmp_path / "a.parquet")
     assert [gold for _, gold in problems] == [["007"], ["1/2"], ["NA"], ["1", "-1"]]
-    assert (
-        problems[1][0] == "Half of 1\nPlease reason step by step, and put your final answer within \\boxed{}."
-    )
+    assert problems[1][0] == "Half of 1\nPlease reason step by step, and put your final answer within \\boxed{}."
 
 
 def test_the_hub_loader_takes_the_usual_split_and_names_the_others(tmp_path, monkeypatch):

@@ -28,27 +28,17 @@ CHARTS = {
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
-    data = write_lines(
-        folder / f"{NAME}.jsonl", [{"problem": f"{n} {MARKUP}", "answer": MARKUP} for n in range(4)]
-    )
+    data = write_lines(folder / f"{NAME}.jsonl", [{"problem": f"{n} {MARKUP}", "answer": MARKUP} for n in range(4)])
     settings = {"steps": 4, "prompts": 4, "max_new_tokens": 3, "lr": 1e-2, "grader": f"{GRADERS}:low_digit"}
-    return curverl.train(
-        settings, model=tiny_model, data=data, out=folder / NAME, eval={"data": data, "every": 2}
-    )
+    return curverl.train(settings, model=tiny_model, data=data, out=folder / NAME, eval={"data": data, "every": 2})
 
 
 def test_the_page_draws_every_chart_offline_and_shows_markup_as_text(run):
-    if not (
-        browser := shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    ):
+    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on the PATH")
     requests, errors = [], []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page(
-            viewport={"width": 380, "height": 800}
-        )
+        page = playwright.chromium.launch(executable_path=browser).new_page(viewport={"width": 380, "height": 800})
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: errors.append(message.text))
         page.on("pageerror", errors.append)
@@ -67,10 +57,7 @@ def test_the_page_draws_every_chart_offline_and_shows_markup_as_text(run):
 
 
 def test_exports_keep_names_as_text(run, cli, tmp_path):
-    assert (
-        cli("report", run, run / "evals/step-000002", "--out", tmp_path / "r.html", "--export", tmp_path).code
-        == 0
-    )
+    assert cli("report", run, run / "evals/step-000002", "--out", tmp_path / "r.html", "--export", tmp_path).code == 0
     with (tmp_path / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert (rows[0]["model"], rows[0]["benchmark"], rows[1]["figure"]) == (
@@ -78,9 +65,7 @@ def test_exports_keep_names_as_text(run, cli, tmp_path):
         f"'{NAME}",
         "pass@8",
     )
-    assert (
-        r"=a\_b\&c\%\$x\textasciicircum{}\{\textbar{}\textless{}i" in (tmp_path / "results.tex").read_text()
-    )
+    assert r"=a\_b\&c\%\$x\textasciicircum{}\{\textbar{}\textless{}i" in (tmp_path / "results.tex").read_text()
     assert r"\|\<i\>" in (tmp_path / "results.md").read_text()
     assert {file.stem for file in tmp_path.glob("*.svg")} == CHARTS
     assert f"{NAME} after" in "".join(ElementTree.parse(tmp_path / "plane.svg").getroot().itertext())
@@ -88,9 +73,7 @@ def test_exports_keep_names_as_text(run, cli, tmp_path):
 
 @pytest.mark.parametrize("rows", [0, 2])
 def test_a_run_still_going_has_a_report(run, cli, tmp_path, rows):
-    going = shutil.copytree(
-        run, tmp_path / "going", ignore=shutil.ignore_patterns("after", "evals", "eval.json")
-    )
+    going = shutil.copytree(run, tmp_path / "going", ignore=shutil.ignore_patterns("after", "evals", "eval.json"))
     lines = (going / "metrics.jsonl").read_text().splitlines(keepends=True)
     (going / "metrics.jsonl").write_text("".join(lines[:rows]) + lines[rows][:30])
     assert cli("report", going, "--out", tmp_path / "r.html").code == 0

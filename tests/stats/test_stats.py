@@ -18,9 +18,7 @@ from curverl.stats.majority import majority_at_k
 @given(st.integers(1, 5000).flatmap(lambda n: st.tuples(st.just(n), st.integers(0, n), st.integers(1, n))))
 def test_pass_at_k_is_the_exact_ratio(counts):
     n, c, k = counts
-    assert pass_at_k(n, c, k) == pytest.approx(
-        float(1 - Fraction(math.comb(n - c, k), math.comb(n, k))), rel=1e-11
-    )
+    assert pass_at_k(n, c, k) == pytest.approx(float(1 - Fraction(math.comb(n - c, k), math.comb(n, k))), rel=1e-11)
 
 
 @pytest.mark.parametrize("counts", [(4, 1, 5), (4, 5, 1), (4, -1, 1), (4, 1, 0), (4.5, 1, 1)])
@@ -48,9 +46,7 @@ def test_a_smaller_vote_is_the_mean_over_subsets(k):
 @pytest.mark.parametrize("solved", [0, 1, 13, 30])
 def test_scores_of_zero_and_one_get_the_clopper_pearson_interval(solved):
     figure = mean_of_benchmarks([np.arange(30) < solved])
-    assert (figure["low"], figure["high"]) == pytest.approx(
-        tuple(binomtest(solved, 30).proportion_ci()), abs=1e-7
-    )
+    assert (figure["low"], figure["high"]) == pytest.approx(tuple(binomtest(solved, 30).proportion_ci()), abs=1e-7)
 
 
 def test_a_single_problem_says_nothing():
@@ -65,9 +61,7 @@ def test_intervals_cover_at_thirty_problems(shape):
 def test_one_seed_gives_students_interval():
     differences = np.random.default_rng(0).uniform(-0.3, 0.4, 30)
     figure = paired_mean([differences[None]])
-    assert (figure["low"], figure["high"]) == pytest.approx(
-        tuple(ttest_1samp(differences, 0).confidence_interval())
-    )
+    assert (figure["low"], figure["high"]) == pytest.approx(tuple(ttest_1samp(differences, 0).confidence_interval()))
 
 
 def test_paired_intervals_count_the_noise_of_seeds():

@@ -1,6 +1,7 @@
 import json
 import logging
 import resource
+import shutil
 import signal
 import tomllib
 
@@ -99,9 +100,7 @@ def test_a_disk_that_takes_no_more_loses_no_saved_work(recipe, cli, tmp_path):
     assert [row["step"] for row in metrics(run)] == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(
-    "name", ["model.safetensors", "optimizer-0.safetensors", "state.json", "checksums.json"]
-)
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer-0.safetensors", "state.json", "checksums.json"])
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(recipe, name, tmp_path, caplog):
     recipe["save_every"] = 2
     file = curverl.train(recipe) / "checkpoints/step-000004" / name
@@ -130,9 +129,7 @@ def test_a_non_finite_gradient_never_reaches_the_weights(recipe, monkeypatch):
         curverl.train(recipe, steps=9, save_every=1, keep_checkpoints=1)
     assert [row["grad_norm"] is None for row in metrics(run)] == [False, False, True, True, True]
     weights = (run / "model/model.safetensors").read_bytes()
-    assert (
-        Run(run).at("checkpoints", Run(run).newest_intact()) / "model.safetensors"
-    ).read_bytes() == weights
+    assert (Run(run).at("checkpoints", Run(run).newest_intact()) / "model.safetensors").read_bytes() == weights
 
 
 def test_old_checkpoints_are_pruned_but_kept_models_stay(recipe):
@@ -179,9 +176,7 @@ def test_other_peoples_files_are_left_alone(recipe, tmp_path):
     (tmp_path / "run/manifest.json").write_text("{}")
     with pytest.raises(ValueError, match="other files"):
         curverl.train(recipe)
-    assert [(file.name, file.read_text()) for file in (tmp_path / "run").iterdir()] == [
-        ("manifest.json", "{}")
-    ]
+    assert [(file.name, file.read_text()) for file in (tmp_path / "run").iterdir()] == [("manifest.json", "{}")]
 
 
 def test_a_newer_format_is_refused(recipe):
@@ -224,3 +219,10 @@ def test_two_processes_match_one_and_either_resumes_the_other(recipe, tmp_path, 
     )
     assert same_weights(whole, run, tolerance=1e-4)
     assert (run / "after/eval.json").read_text() == (whole / "after/eval.json").read_text()
+
+
+def test_a_finished_run_whose_checkpoints_were_deleted_is_not_started_again(recipe):
+    shutil.rmtree((run := curverl.train(recipe, steps=2)) / "checkpoints")
+    with pytest.raises(ValueError, match="checkpoints are gone"):
+        curverl.train(recipe)
+    assert len(metrics(curverl.train(recipe, model=run, out=run.with_name("next"), steps=1))) == 1

@@ -10,9 +10,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 def test_tensorboard_and_wandb_get_the_metrics(recipe, caplog):
     run = curverl.train(recipe, tracker="tensorboard,wandb")
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("reward")
-    assert [(event.step, event.value) for event in events] == [
-        (row["step"], row["reward"]) for row in metrics(run)
-    ]
+    assert [(event.step, event.value) for event in events] == [(row["step"], row["reward"]) for row in metrics(run)]
     (record,) = run.glob("wandb/offline-run-*/*.wandb")
     assert record.read_bytes().count(b"step_seconds") >= 4
     assert "The tracker" not in caplog.text

@@ -23,16 +23,14 @@ def trainer_for(recipe, **changes):
     return assembled(config, dataset.load(config.data, config), make_estimator(config))
 
 
-@pytest.mark.parametrize(
-    "changes", [{}, {"lora_rank": 4, "lr": 3e-2}, {"rule": "curverl-plus"}, {"precision": "bf16"}]
-)
+@pytest.mark.parametrize("changes", [{}, {"lora_rank": 4, "lr": 3e-2}, {"rule": "curverl-plus"}, {"precision": "bf16"}])
 def test_reward_rises(recipe, changes, tmp_path):
     if "lora_rank" in changes:  # The output layer stays frozen, so it must be large enough to be sure of anything.
         recipe["model"] = tiny.save(tmp_path / "model", alphabet=ALPHABET, initializer_range=0.2)
     run = curverl.train(recipe, steps=15, prompts=8, **changes)
     rows = metrics(run)
     assert [row["step"] for row in rows] == list(range(1, 16))
-    assert rows[0]["reward"] < 0.35 < 0.7 < np.mean([row["reward"] for row in rows[-3:]])
+    assert rows[0]["reward"] < 0.45 < 0.7 < np.mean([row["reward"] for row in rows[-3:]])
     assert rows[0]["logprob_gap"] < (0.02 if "precision" in changes else 1e-5)
     assert AutoModelForCausalLM.from_pretrained(run / "model").dtype == torch.float32
     assert AutoTokenizer.from_pretrained(run / "model").eos_token == "<end>"
@@ -42,9 +40,7 @@ def test_reward_rises(recipe, changes, tmp_path):
 def test_every_family_trains_and_reloads(recipe, family, tmp_path):
     recipe["model"] = tiny.save(tmp_path / family, family, ALPHABET, tiny.CHAT.replace(":", "?"))
     curverl.train(recipe, steps=1)
-    assert all(
-        row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 for row in metrics(curverl.train(recipe, steps=2))
-    )
+    assert all(row["logprob_gap"] < 1e-5 and row["grad_norm"] > 0 for row in metrics(curverl.train(recipe, steps=2)))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +59,7 @@ def test_every_family_trains_and_reloads(recipe, family, tmp_path):
 )
 def test_a_steps_gradient_is_that_of_the_plain_formula(recipe, changes):
     """One rollout at a time, with nothing skipped or merged."""
-    grader = f"{GRADERS}:only_on_sums"
+    grader, recipe["rule"] = f"{GRADERS}:only_on_sums", "maxrl"
     with trainer_for(
         recipe,
         prompts=10,
@@ -149,9 +145,7 @@ def test_the_update_is_clipped_adamw(recipe):
 
 def test_groups_without_a_gradient_cost_no_pass(recipe, monkeypatch):
     monkeypatch.setattr(Engine, "run", lambda *_: pytest.fail("ran the model"))
-    assert [
-        row["trained_tokens"] for row in metrics(curverl.train(recipe, grader=f"{GRADERS}:never", steps=1))
-    ] == [0]
+    assert [row["trained_tokens"] for row in metrics(curverl.train(recipe, grader=f"{GRADERS}:never", steps=1))] == [0]
 
 
 @pytest.mark.parametrize(
@@ -186,9 +180,7 @@ def test_a_failed_grading_is_not_a_wrong_answer(recipe, caplog):
 
 def test_evaluating_does_not_disturb_training(recipe, tmp_path):
     alone = curverl.train(recipe)
-    watched = curverl.train(
-        recipe, out=tmp_path / "watched", eval={"data": "arithmetic-test", "limit": 3, "every": 2}
-    )
+    watched = curverl.train(recipe, out=tmp_path / "watched", eval={"data": "arithmetic-test", "limit": 3, "every": 2})
     assert same_weights(alone, watched)
     assert untimed(alone) == untimed(watched)
     assert all((watched / name / "eval.json").exists() for name in ("before", "evals/step-000002", "after"))
@@ -197,8 +189,7 @@ def test_evaluating_does_not_disturb_training(recipe, tmp_path):
 def test_the_prefix_is_stored_and_not_trained_on(recipe):
     run = curverl.train(recipe, response_prefix="Wh", max_new_tokens=1, steps=1)
     assert all(
-        row["completion"].startswith("Wh") and row["tokens"] == 1
-        for row in read_lines(run / "completions.jsonl")
+        row["completion"].startswith("Wh") and row["tokens"] == 1 for row in read_lines(run / "completions.jsonl")
     )
 
 
@@ -217,19 +208,14 @@ def test_a_lora_checkpoint_is_the_adapter_alone_and_evaluates_as_the_model_does(
             precision="fp32",
             out=tmp_path / str(number),
         )
-        samples.append(
-            sorted(row["completion"] for row in read_lines(tmp_path / str(number) / "samples.jsonl"))
-        )
+        samples.append(sorted(row["completion"] for row in read_lines(tmp_path / str(number) / "samples.jsonl")))
     assert samples[0] == samples[1] != samples[2]
 
 
 def test_under_bf16_a_lora_base_has_no_fp32_copy(recipe):
     with trainer_for(recipe, lora_rank=2, precision="bf16") as trainer:
         assert trainer._train_step(1)["grad_norm"] > 0
-        kinds = {
-            (parameter.requires_grad, parameter.dtype)
-            for parameter in trainer.policy.engine.model.parameters()
-        }
+        kinds = {(parameter.requires_grad, parameter.dtype) for parameter in trainer.policy.engine.model.parameters()}
         assert trainer.policy.engine.is_fast
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 

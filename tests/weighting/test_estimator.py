@@ -17,9 +17,7 @@ RULES = [
     ("curverl-plus", {"push": 0}), ("grpo", {}), ("maxrl", {}), ("reinforce", {}), ("rloo", {}),
     ("passk", {"k": 1}), ("entropic", {"eta": 3000}),
 ]  # fmt: skip
-rows = st.lists(
-    st.tuples(st.integers(0, 5), st.sampled_from([0, 0, 1, 1, 0.25, 0.5])), min_size=1, max_size=40
-)
+rows = st.lists(st.tuples(st.integers(0, 5), st.sampled_from([0, 0, 1, 1, 0.25, 0.5])), min_size=1, max_size=40)
 
 
 def of_counts(*passes, rollouts=8):
@@ -37,9 +35,7 @@ def test_matches_the_reference_code(through_json):
                     Estimator(case["rule"], case.get("window", 10)),
                 )
                 estimator.load_state_dict(json.loads(state))
-            assert estimator.step(step["rewards"], step["groups"]) == pytest.approx(
-                step["advantages"], abs=1e-5
-            )
+            assert estimator.step(step["rewards"], step["groups"]) == pytest.approx(step["advantages"], abs=1e-5)
 
 
 def test_weights_come_from_the_window_before_the_step():
@@ -152,9 +148,7 @@ def test_distortions_weigh_by_their_slope():
         (math.log, None): 0.25 / cdf,
     }
     for (distortion, alpha), weights in expected.items():
-        assert Estimator(distortion=distortion, alpha=alpha).preview(rewards).weights == pytest.approx(
-            weights
-        )
+        assert Estimator(distortion=distortion, alpha=alpha).preview(rewards).weights == pytest.approx(weights)
 
 
 def test_curverl_plus_is_steeper_and_pushes_only_beside_a_success():
@@ -169,3 +163,11 @@ def test_a_users_rule_loads_from_a_file_and_a_bad_one_is_named(tmp_path):
     assert Estimator(f"{tmp_path}/rules.py:log").preview(of_counts(2)).weights == pytest.approx([4])
     with pytest.raises(ValueError, match=r"pass rate 0\.25"):
         Estimator(Rule.from_weight(lambda p: math.nan)).step(of_counts(2))
+
+
+def test_state_of_version_one_loads():
+    estimator = Estimator(window=2)
+    estimator.load_state_dict(
+        {"version": 1, "rule": "curverl", "reference": "histogram", "window": 2, "memory": [[0.25], [0.5, 0.5]]}
+    )
+    assert estimator.preview(of_counts(4)).weights == pytest.approx([2 / 3])

@@ -60,8 +60,7 @@ def test_under_prompt_sampling_the_window_still_describes_all_prompts():
 @pytest.mark.parametrize("ease", [None, RATES])
 def test_a_curriculum_goes_from_easy_to_all(ease):
     drawn = [
-        RATES[p].mean()
-        for p, _ in play(Selector(Estimator(), 100, 8, 0, Drawing(curriculum_steps=60, ease=ease)), 80)
+        RATES[p].mean() for p, _ in play(Selector(Estimator(), 100, 8, 0, Drawing(curriculum_steps=60, ease=ease)), 80)
     ]
     assert np.mean(drawn[10:20]) > 0.75
     assert np.mean(drawn[60:]) == pytest.approx(RATES.mean(), abs=0.03)

@@ -45,9 +45,7 @@ def test_so_it_is_under_a_window_that_one_step_hardly_moves(rule):
 
 def test_effective_weights_have_their_closed_forms():
     assert theory.effective_weight("reinforce", RATES, 8) == pytest.approx(7 / 8)
-    assert theory.effective_weight("maxrl", RATES, 8) == pytest.approx(
-        (1 - (1 - RATES) ** 7) / RATES, rel=1e-4
-    )
+    assert theory.effective_weight("maxrl", RATES, 8) == pytest.approx((1 - (1 - RATES) ** 7) / RATES, rel=1e-4)
     assert theory.effective_weight("passk", RATES, 8, k=3) == pytest.approx(3 * (1 - RATES) ** 2)
 
 
@@ -80,9 +78,7 @@ def test_the_entropic_rule_is_its_utilitys_slope_and_reaches_both_limits():
 def test_a_functional_is_differentiated_for_each_prompt():
     rewards = np.arange(8) < np.array([[0], [2], [6]])
     rule = Rule.from_functional(lambda rates: rates.mean() - rates.var())
-    assert Estimator(rule).preview(rewards).weights[1:] == pytest.approx(
-        1 - 2 * (np.array([0.25, 0.75]) - 1 / 3)
-    )
+    assert Estimator(rule).preview(rewards).weights[1:] == pytest.approx(1 - 2 * (np.array([0.25, 0.75]) - 1 / 3))
 
 
 def test_only_curverl_is_invariant_to_calibration():

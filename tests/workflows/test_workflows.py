@@ -21,8 +21,7 @@ def test_compare_pairs_seeds_resumes_and_gives_verdicts(recipe, cli, tmp_path):
     }
     assert starts["passk-seed1"] == starts["rules-idle-seed1"] != starts["passk-seed2"]
     verdicts = {
-        row["figure"]: row["verdict"]
-        for row in json.loads((tmp_path / "run/compare.json").read_text())["differences"]
+        row["figure"]: row["verdict"] for row in json.loads((tmp_path / "run/compare.json").read_text())["differences"]
     }
     assert (verdicts["pass@1"], verdicts["pass@8"]) == ("higher", "no difference shown")
     assert "no difference shown" in out

@@ -41,9 +41,7 @@ def score(parser: Parser, arguments: list[str]) -> None:
 
 
 def report(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument(
-        "folders", nargs="+", type=Path, metavar="DIR", help="Run, evaluation or comparison folders."
-    )
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="Run, evaluation or comparison folders.")
     parser.add_argument(
         "--out", type=Path, default=Path("report.html"), metavar="FILE.html", help="Default: report.html."
     )

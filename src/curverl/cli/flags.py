@@ -26,9 +26,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected {name}" + (f"; {hint}" if hint.startswith("did") else ""))
         return vars(values)
 
-    def add_settings(
-        self, settings: type[Settings], prefix: str = "", leave_out: Collection[str] = ()
-    ) -> None:
+    def add_settings(self, settings: type[Settings], prefix: str = "", leave_out: Collection[str] = ()) -> None:
         for name, field in settings.model_fields.items():
             if name in settings.sections():
                 self.add_settings(settings.sections()[name], f"{name}_")
@@ -37,9 +35,7 @@ class Parser(argparse.ArgumentParser):
 
     def _add_field(self, name: str, field: FieldInfo) -> None:
         usual = field.default
-        shown = (
-            f" Default: {usual}." if isinstance(usual, str | int | float) and usual not in ("", False) else ""
-        )
+        shown = f" Default: {usual}." if isinstance(usual, str | int | float) and usual not in ("", False) else ""
         text = ((field.description or "") + shown).replace("%", "%%")
         options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
@@ -64,11 +60,7 @@ class _Pairs(argparse.Action):
                 parser.error(f"{option_string} takes KEY=VALUE, not {pair!r}")
             try:
                 pairs[key] = json.loads(
-                    text.lower()
-                    if text in ("True", "False")
-                    else "0" + text
-                    if text.startswith(".")
-                    else text
+                    text.lower() if text in ("True", "False") else "0" + text if text.startswith(".") else text
                 )
             except ValueError:
                 pairs[key] = text

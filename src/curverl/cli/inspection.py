@@ -44,9 +44,7 @@ class _WeightsFlags(Settings):
 def data(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("source", metavar="DATA", help="A file, a folder, a hub name or a short name.")
     parser.add_argument("--json", action="store_true", help="Print one problem a line.")
-    parser.add_argument(
-        "--to-verl", type=Path, metavar="OUT.parquet", help="Write the problems in verl's layout."
-    )
+    parser.add_argument("--to-verl", type=Path, metavar="OUT.parquet", help="Write the problems in verl's layout.")
     parser.add_settings(_DataFlags, leave_out={"stop"})
     values = parser.parse(arguments)
     source, as_json, to_verl = values.pop("source"), values.pop("json"), values.pop("to_verl")
@@ -58,21 +56,13 @@ def data(parser: Parser, arguments: list[str]) -> None:
 
         tokenizer, context = load_tokenizer(flags.model, flags.trust_remote_code)
         prompts, _ = fit_prompts(loaded, flags, tokenizer, context, flags.max_prompt_tokens, None)
-        skipped += (
-            [f"{dropped} with an over-long prompt"]
-            if (dropped := len(loaded.problems) - len(prompts))
-            else []
-        )
+        skipped += [f"{dropped} with an over-long prompt"] if (dropped := len(loaded.problems) - len(prompts)) else []
         loaded.problems[:] = [prompt.problem for prompt in prompts]
     if to_verl:
         write_verl(loaded, flags, to_verl)
     if as_json:
         for problem in loaded.problems:
-            say(
-                json.dumps(
-                    {"problem_id": problem.id, "problem": problem.text, "gold": problem.gold}, default=str
-                )
-            )
+            say(json.dumps({"problem_id": problem.id, "problem": problem.text, "gold": problem.gold}, default=str))
         return
     facts = [
         ["Problem from", loaded.columns.problem],
@@ -103,7 +93,8 @@ def weights(parser: Parser, arguments: list[str]) -> None:
     )
     write_figure(flags.out, shares, results)
     say(
-        f"{sum(map(len, steps))} pass rates in {len(steps)} steps. Each rule's mean weight (and its share of all weight):\n"
+        f"{sum(map(len, steps))} pass rates in {len(steps)} steps. "
+        "Each rule's mean weight (and its share of all weight):\n"
     )
     rows = [["pass rate", "prompts", *results]]
     for passes, share in enumerate(shares):

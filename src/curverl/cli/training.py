@@ -10,22 +10,20 @@ from curverl.training.config import TrainConfig
 
 
 def demo(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs/demo"), help="The run folder. Default: runs/demo."
-    )
+    parser.add_argument("--out", type=Path, default=Path("runs/demo"), help="The run folder. Default: runs/demo.")
     out = parser.parse(arguments)["out"]
     from curverl.workflows.demo import demo
 
     outcomes = demo(out)
     before, after = outcomes.values()
-    printing.figures(
-        {name: {key: own.summary[key] for key in ("pass@1", "pass@8")} for name, own in outcomes.items()}
+    printing.figures({name: {key: own.summary[key] for key in ("pass@1", "pass@8")} for name, own in outcomes.items()})
+    say(
+        f"\nPart of the gain is format: a whole number in a closed box went from {before.well_formed:.0%} to "
+        f"{after.well_formed:.0%} of responses."
     )
     say(
-        f"\nPart of the gain is format: a whole number in a closed box went from {before.well_formed:.0%} to {after.well_formed:.0%} of responses."
-    )
-    say(
-        f"Among those responses, {before.right_if_well_formed:.0%} were right before and {after.right_if_well_formed:.0%} after."
+        f"Among those responses, {before.right_if_well_formed:.0%} were right before and "
+        f"{after.right_if_well_formed:.0%} after."
     )
     say(f"Report: {out / 'report.html'}")
 
@@ -55,9 +53,7 @@ def compare(parser: Parser, arguments: list[str]) -> None:
     recipe = TrainConfig.load(values.pop("config"), **values)
     result = compare(recipe, rules, seeds)
     say(f"Report: {Path(recipe.out) / 'report.html'}\n")
-    means = [
-        [rule, *(f"{100 * value:.1f}" for value in own.values())] for rule, own in result["means"].items()
-    ]
+    means = [[rule, *(f"{100 * value:.1f}" for value in own.values())] for rule, own in result["means"].items()]
     printing.table([["mean (%)", *result["means"][rules[0]]], *means])
     over = "problems and seeds" if seeds > 1 else "problems alone, since there is one seed"
     say(f"\nPaired differences in points, with 95% intervals over {over}:")

@@ -83,9 +83,7 @@ class Cache:
             if (layer.window, sharing) not in masks:
                 masks[layer.window, sharing] = make_masks(layer.window, query)
             own_bias, stem_bias = masks[layer.window, sharing]
-            own, own_mass = _partial(
-                layer, query, keys[:rows, :, :row_width], values[:rows, :, :row_width], own_bias
-            )
+            own, own_mass = _partial(layer, query, keys[:rows, :, :row_width], values[:rows, :, :row_width], own_bias)
             # The rollouts of a prompt read its stem together.
             keys, values = (store[:stems, :, :stem_width] for store in self._stems[layer.module])
             by_stem = query[rows_SM].transpose(1, 2).flatten(2, 3)

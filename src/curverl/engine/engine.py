@@ -53,10 +53,7 @@ class Engine:
             sampler = (SharedPromptSampler if self.is_fast else PlainSampler)(
                 self.network, self.endings, self.sample_budget
             )
-            rest = [
-                replace(request, rollouts=list(indices))
-                for request, indices in zip(requests, left, strict=True)
-            ]
+            rest = [replace(request, rollouts=list(indices)) for request, indices in zip(requests, left, strict=True)]
             try:
                 for rollout in sampler.sample(rest, decoding):
                     del left[rollout.request][rollout.index]
@@ -96,7 +93,8 @@ class Engine:
             raise error
         if budget // 2 < max(least, 1):
             raise UserError(
-                "out of memory with one sequence at a time; lower --max-new-tokens, or use --lora-rank or a smaller model"
+                "out of memory with one sequence at a time; lower --max-new-tokens, "
+                "or use --lora-rank or a smaller model"
             ) from None
         log.warning("Out of memory; trying again with %s %d", flag, budget // 2)
         return budget // 2

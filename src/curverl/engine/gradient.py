@@ -41,9 +41,7 @@ def shared_prompt_pass(
     return logprobs
 
 
-def _chunk_pass(
-    network: Network, head: Head, groups: list[Branches], budget: int, full_pack: int
-) -> list[Tensor]:
+def _chunk_pass(network: Network, head: Head, groups: list[Branches], budget: int, full_pack: int) -> list[Tensor]:
     training = head.objective is not None
     members = [(stem, group, c) for stem, group in enumerate(groups) for c in group.completions]
     room = budget - sum(len(group.prompt) - 1 for group in groups)
@@ -51,9 +49,7 @@ def _chunk_pass(
     with recomputed_layers(network, training and max(len(c.tokens) for _, _, c in members) > room):
         stems = read_stems(network, [group.prompt for group in groups])
         # Cut the graph at the stems' keys and values, where the completions' gradients then collect.
-        cut: StemCache = {
-            layer: [(_leaf(key), _leaf(value)) for key, value in pairs] for layer, pairs in stems.items()
-        }
+        cut: StemCache = {layer: [(_leaf(key), _leaf(value)) for key, value in pairs] for layer, pairs in stems.items()}
         for pack in batches(members, lambda member: len(member[2].tokens), min(room, full_pack)):
             pieces = [Piece([g.prompt[-1], *c.tokens[:-1]], stem, len(g.prompt) - 1) for stem, g, c in pack]
             hidden = continue_stems(network, pieces, cut)
@@ -61,9 +57,7 @@ def _chunk_pass(
             logprobs += logp.split([len(piece.tokens) for piece in pieces])
             if training:
                 hidden.backward(hidden_grad)
-        if ends := [
-            (x, leaf.grad) for x, leaf in zip(_flat(stems), _flat(cut), strict=True) if leaf.grad is not None
-        ]:
+        if ends := [(x, leaf.grad) for x, leaf in zip(_flat(stems), _flat(cut), strict=True) if leaf.grad is not None]:
             torch.autograd.backward([x for x, _ in ends], [grad for _, grad in ends])
     return logprobs
 

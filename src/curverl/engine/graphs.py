@@ -26,9 +26,7 @@ class Graphs:
     def _record(
         self, function: Callable[..., Tensor], buffers: list[Tensor]
     ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
-        function(
-            *buffers
-        )  # Libraries allocate their workspaces on first use, which a recording must not see.
+        function(*buffers)  # Libraries allocate their workspaces on first use, which a recording must not see.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             output = function(*buffers)

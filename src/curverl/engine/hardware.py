@@ -6,7 +6,6 @@ import platform
 import time
 from pathlib import Path
 
-import psutil
 import torch
 
 from curverl.engine.network import Network
@@ -20,10 +19,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise UserError(
-            f"--device {name} needs GPU {index}, but PyTorch sees {torch.cuda.device_count()}; use --device cpu or fewer processes"
+            f"--device {name} needs GPU {index}, but PyTorch sees {torch.cuda.device_count()}; "
+            "use --device cpu or fewer processes"
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
@@ -36,11 +36,7 @@ def choose_precision(name: str, device: torch.device) -> str:
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return "fp32"
-    return (
-        "bf16"
-        if _product_seconds(torch.float32) > _WORTH_SWITCHING * _product_seconds(torch.bfloat16)
-        else "fp32"
-    )
+    return "bf16" if _product_seconds(torch.float32) > _WORTH_SWITCHING * _product_seconds(torch.bfloat16) else "fp32"
 
 
 def _product_seconds(dtype: torch.dtype) -> float:
@@ -63,6 +59,8 @@ def keep_freed_memory() -> None:
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
+    import psutil  # Here, so that the GPU check needs torch and transformers alone.
+
     free = int(psutil.virtual_memory().available)
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():
@@ -78,9 +76,7 @@ def token_bytes(network: Network) -> tuple[int, int]:
     head = getattr(config, "head_dim", None) or width // heads
     cached = 2 * head * (getattr(config, "num_key_value_heads", None) or heads)
     inner = getattr(config, "intermediate_size", None) or 4 * width
-    return layers * cached * size, layers * (
-        (4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4
-    )
+    return layers * cached * size, layers * ((4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4)
 
 
 def choose_budgets(network: Network, reserved_bytes: int) -> tuple[int, int]:
@@ -88,9 +84,7 @@ def choose_budgets(network: Network, reserved_bytes: int) -> tuple[int, int]:
     weights = sum(parameter.numel() for parameter in network.model.parameters()) * network.dtype.itemsize
     spare = free_bytes(network.device) - reserved_bytes - weights  # Each phase casts or packs the weights.
     share = 0.7 if network.device.type == "cuda" else 0.4
-    cache, activations = (
-        1 << max(int(share * spare / cost), 256).bit_length() - 1 for cost in token_bytes(network)
-    )
+    cache, activations = (1 << max(int(share * spare / cost), 256).bit_length() - 1 for cost in token_bytes(network))
     return min(cache, 1 << 22), min(activations, 1 << 16)
 
 

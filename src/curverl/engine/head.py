@@ -36,9 +36,7 @@ class Head:
             self._chunk(*chunk)
         return logp_T, grad_TD
 
-    def _chunk(
-        self, hidden: Tensor, target: Tensor, terms: Tensor, logp_out: Tensor, grad_out: Tensor
-    ) -> None:
+    def _chunk(self, hidden: Tensor, target: Tensor, terms: Tensor, logp_out: Tensor, grad_out: Tensor) -> None:
         network, objective = self.network, self.objective
         logits = network.cap(self.product(hidden, self.weight, self.bias).float())
         cap_slope = 1 - (logits / network.logit_cap).square_() if network.logit_cap else None

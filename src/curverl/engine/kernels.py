@@ -104,7 +104,7 @@ def accumulating_linears(network: Network) -> AbstractContextManager[None]:
     product = product_for(network)
 
     def forward(module: nn.Linear, x: Tensor) -> Any:
-        return _AccumulatingLinear.apply(x, module.weight, module.bias, product)
+        return _AccumulatingLinear.apply(x, module.weight, module.bias, product)  # type: ignore[no-untyped-call]
 
     return _forwards({module: partial(forward, module) for module in modules})
 
@@ -114,15 +114,10 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = (
-            torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-            .square_()
-            .div_(x.shape[-1])
-            .add_(epsilon)
-            .rsqrt_()
-        )
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight)
+        normed: Tensor = x * scale
+        return normed.mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -147,12 +142,10 @@ def lean_norms(network: Network) -> AbstractContextManager[None]:
     def forward(module: Any, x: Tensor) -> Any:
         if not x.dtype == module.weight.dtype == torch.float32:
             return type(module).forward(module, x)
-        return _RMSNorm.apply(x, module.weight, module.variance_epsilon)
+        return _RMSNorm.apply(x, module.weight, module.variance_epsilon)  # type: ignore[no-untyped-call]
 
     norms = [
-        m
-        for m in network.model.modules()
-        if type(m).__name__.endswith("RMSNorm") and hasattr(m, "variance_epsilon")
+        m for m in network.model.modules() if type(m).__name__.endswith("RMSNorm") and hasattr(m, "variance_epsilon")
     ]
     return _forwards({norm: partial(forward, norm) for norm in norms})
 

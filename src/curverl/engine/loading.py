@@ -30,7 +30,10 @@ def loading(name: str, flag: str = "--model") -> Iterator[None]:
         elif Path(name).exists():
             problem = f"this folder does not hold a model that transformers can load ({describe(error)})"
         else:
-            problem = f"no such folder, and it did not load from the hub; check the name, the network and `hf auth login` ({describe(error)})"
+            problem = (
+                "no such folder, and it did not load from the hub; check the name, "
+                f"the network and `hf auth login` ({describe(error)})"
+            )
         raise UserError(f"{flag} {name}: {problem}") from None
 
 
@@ -64,9 +67,7 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, trust_remote
             if getattr(config.get_text_config(), "attn_logit_softcapping", None)
             else {}
         )
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=trust_remote_code, **capped
-        )
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **capped)
     for parameter in model.parameters():
         # A mapped file's alignment would change the products' rounding between a run and its resume.
         parameter.data = parameter.data.to(device, copy=True)
@@ -115,10 +116,7 @@ def find_endings(model: Any, tokenizer: Any) -> Endings:
     sources = (model.generation_config, model.config.get_text_config(), tokenizer)
     declared = [getattr(source, "eos_token_id", None) for source in sources]
     tokens = {
-        token
-        for ids in declared
-        for token in (ids if isinstance(ids, list | tuple) else [ids])
-        if token is not None
+        token for ids in declared for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None
     }
     stops = model.generation_config.stop_strings or ()
     return Endings(

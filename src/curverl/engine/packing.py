@@ -62,9 +62,7 @@ class _Span:
         if (start, window) not in self.biases:
             lengths = torch.tensor([self.offset, *self.lengths])
             owner = torch.arange(len(lengths)).repeat_interleave(lengths)
-            position = torch.cat(
-                [torch.arange(self.offset), *(self.offset + torch.arange(n) for n in self.lengths)]
-            )
+            position = torch.cat([torch.arange(self.offset), *(self.offset + torch.arange(n) for n in self.lengths)])
             first, end = self.offset + start, self.offset + start + query.shape[2]
             distance = position[first:end, None] - position[:end]
             visible = (distance >= 0) & ((owner[:end] == 0) | (owner[first:end, None] == owner[:end]))

@@ -35,17 +35,11 @@ class PlainSampler:
         ended = [False] * len(rollouts)
         seen = None
         if decoding.repetition_penalty != 1:
-            seen = prompts.new_zeros(len(rollouts), network.vocabulary, dtype=torch.bool).scatter_(
-                1, prompts, True
-            )
+            seen = prompts.new_zeros(len(rollouts), network.vocabulary, dtype=torch.bool).scatter_(1, prompts, True)
 
         def force_choice(_: Tensor, logits: Tensor) -> Tensor:
-            tokens, figures = chooser.choose(
-                logits.float(), chooser.noise(streams, 1)[0].to(logits.device), seen
-            )
-            for row, (token, (logprob, entropy)) in enumerate(
-                zip(tokens.tolist(), figures.tolist(), strict=True)
-            ):
+            tokens, figures = chooser.choose(logits.float(), chooser.noise(streams, 1)[0].to(logits.device), seen)
+            for row, (token, (logprob, entropy)) in enumerate(zip(tokens.tolist(), figures.tolist(), strict=True)):
                 if not ended[row]:
                     append(rollouts[row], token, logprob, entropy)
                     ended[row] = self.endings.close(rollouts[row], request.prompt, decoding)
@@ -71,7 +65,7 @@ def plain_pass(
 ) -> list[Tensor]:
     """As `shared_prompt_pass`, one whole sequence at a time."""
     logprobs = []
-    for group, completion in ((group, c) for group in groups for c in group.completions):
+    for group, completion in ((g, c) for g in groups for c in g.completions):
         tokens = network.tensor([*group.prompt, *completion.tokens])
         with torch.set_grad_enabled(objective is not None), recomputed_layers(network, len(tokens) > budget):
             with network.autocast():
@@ -82,11 +76,7 @@ def plain_pass(
             if objective is not None:
                 loss = -completion.advantage * logp.sum()
                 if completion.reference_logprobs is not None:
-                    loss += (
-                        objective.kl
-                        * completion.count
-                        * kl_estimate(logp, completion.reference_logprobs).sum()
-                    )
+                    loss += objective.kl * completion.count * kl_estimate(logp, completion.reference_logprobs).sum()
                 if objective.entropy_bonus:
                     loss += objective.entropy_bonus * completion.count * (logp_TV.exp() * logp_TV).sum()
                 (loss / objective.denominator).backward()

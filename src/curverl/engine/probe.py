@@ -55,9 +55,7 @@ def _gap(network: Network, endings: Endings) -> float:
     requests = [Request(prompt, (n,), range(2)) for n, prompt in enumerate((text[:9], text[:5]))]
     groups = [Branches(request.prompt, []) for request in requests]
     for rollout in SharedPromptSampler(network, endings, 64).sample(requests, Decoding(max_new_tokens=3)):
-        groups[rollout.request].completions.append(
-            Completion(rollout.tokens, sampled_logprobs=rollout.logprobs)
-        )
+        groups[rollout.request].completions.append(Completion(rollout.tokens, sampled_logprobs=rollout.logprobs))
     stock = torch.cat(plain_pass(network, groups, 1.0, None, 64))
     packed = torch.cat(shared_prompt_pass(network, groups, 1.0, None, 64))
     sampled = [logprob for group in groups for c in group.completions for logprob in c.sampled_logprobs]

@@ -34,9 +34,7 @@ CUDA_PACE = Pace(max_rows=1024, burst=16, row_step=16, width_step=256)
 
 
 class SharedPromptSampler:
-    def __init__(
-        self, network: Network, endings: Endings, token_budget: int, pace: Pace | None = None
-    ) -> None:
+    def __init__(self, network: Network, endings: Endings, token_budget: int, pace: Pace | None = None) -> None:
         """`token_budget` bounds the cached tokens, but one rollout always runs."""
         self.network, self.endings, self.token_budget = network, endings, token_budget
         self.pace = pace or (CUDA_PACE if network.device.type == "cuda" else CPU_PACE)
@@ -173,9 +171,7 @@ class _Batch:
                     position_R[twins.first],
                     twins.around(attention),
                 )
-            return self.network.logits(
-                self.network.hidden(token_R[:, None], position_R[:, None], attention)[:, 0]
-            )
+            return self.network.logits(self.network.hidden(token_R[:, None], position_R[:, None], attention)[:, 0])
 
         seen = None if self.seen is None else self.seen[:count]
         drawn = []
@@ -183,9 +179,7 @@ class _Batch:
             # A row that ends inside the burst runs on, within bounds, and its surplus is dropped.
             inputs = (token_R, (length_R + step).clamp_max(self.row_tokens - 1), *seating)
             logits_UV = self.graphs.run(logits, widths, *inputs) if self.graphs else logits(*inputs)
-            drawn.append(
-                self.chooser.choose(logits_UV[:count], noise[step], seen, twins.of_row if twins else None)
-            )
+            drawn.append(self.chooser.choose(logits_UV[:count], noise[step], seen, twins.of_row if twins else None))
             token_R[:count] = drawn[-1][0]
         return torch.stack([token for token, _ in drawn], 1), torch.stack([figure for _, figure in drawn], 1)
 
@@ -196,11 +190,7 @@ class _Batch:
         for row, place in zip(rows, of_row, strict=True):
             row.history = histories[place]
         first = np.unique(of_row, return_index=True)[1]
-        return (
-            Twins(self.network.tensor(first), self.network.tensor(of_row))
-            if len(places) < len(rows)
-            else None
-        )
+        return Twins(self.network.tensor(first), self.network.tensor(of_row)) if len(places) < len(rows) else None
 
     def _seats(self, rows: list[_Row], spare: int) -> tuple[list[list[int]], list[int]]:
         places = [self.stem_places[row.rollout.request] for row in rows]

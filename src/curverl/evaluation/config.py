@@ -36,7 +36,8 @@ class EvalPlan(ColumnSettings, SamplingSettings, FigureSettings):
     def _enough_samples(self) -> Self:
         if (largest := max((1, *self.k, *self.majority))) > self.samples:
             raise ValueError(
-                f"a figure at k = {largest} needs {largest} samples a problem, not {self.samples}; raise --samples or lower --k"
+                f"a figure at k = {largest} needs {largest} samples a problem, not {self.samples}; "
+                "raise --samples or lower --k"
             )
         return self
 

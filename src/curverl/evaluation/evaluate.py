@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 _INHERITED = (*PromptSettings.model_fields, "max_new_tokens")
 
 
-def evaluate(
-    config: EvalConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: Any
-) -> dict[str, Any]:
+def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: Any) -> dict[str, Any]:
     """Do what `curverl eval` does, and return what it writes to `eval.json`.
 
     `config` is an `EvalConfig`, a mapping or a recipe's path. `settings` override it.
@@ -52,12 +50,8 @@ def evaluate(
     with joined(device) as team, Grader(config) as grader:
         asked = config.precision if config.precision != "auto" else folder.config().get("precision", "auto")
         precision = team.lead(lambda: hardware.choose_precision(asked, device))
-        exam = Exam.prepare(
-            config.model_copy(update={"precision": precision}), benchmarks, tokenizer, context
-        )
-        return exam.sit(
-            folder, step, cache(lambda: frozen_engine(weights, exam.config, tokenizer)), grader, team
-        )
+        exam = Exam.prepare(config.model_copy(update={"precision": precision}), benchmarks, tokenizer, context)
+        return exam.sit(folder, step, cache(lambda: frozen_engine(weights, exam.config, tokenizer)), grader, team)
 
 
 def frozen_engine(weights: str, settings: ModelSettings, tokenizer: Any) -> "Engine":

@@ -60,19 +60,13 @@ class Exam:
     dropped: dict[str, int]
 
     @classmethod
-    def prepare(
-        cls, config: EvalConfig, benchmarks: dict[str, Dataset], tokenizer: Any, context: int | None
-    ) -> "Exam":
+    def prepare(cls, config: EvalConfig, benchmarks: dict[str, Dataset], tokenizer: Any, context: int | None) -> "Exam":
         fitted = {
-            name: fit_prompts(
-                data, config, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens
-            )
+            name: fit_prompts(data, config, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens)
             for name, data in benchmarks.items()
         }
         return cls(
-            config.model_copy(
-                update={"max_new_tokens": min(new_tokens for _, new_tokens in fitted.values())}
-            ),
+            config.model_copy(update={"max_new_tokens": min(new_tokens for _, new_tokens in fitted.values())}),
             {name: prompts for name, (prompts, _) in fitted.items()},
             {name: data.fingerprint() for name, data in benchmarks.items()},
             {name: len(data.problems) - len(fitted[name][0]) for name, data in benchmarks.items()},
@@ -93,9 +87,7 @@ class Exam:
                     if i not in done[name][str(prompt.problem.id)]
                 ]
                 if wanted:
-                    share = wanted[
-                        len(wanted) * team.rank // team.size : len(wanted) * (team.rank + 1) // team.size
-                    ]
+                    share = wanted[len(wanted) * team.rank // team.size : len(wanted) * (team.rank + 1) // team.size]
                     team.each(lambda: self._draw(self._file(folder, name), name, share, sampler(), grader))  # noqa: B023
             return team.lead(lambda: self._score(folder, grader))
 
@@ -127,9 +119,7 @@ class Exam:
                     jsonl.mend(file)
         return done
 
-    def _draw(
-        self, file: Path, name: str, wanted: list[tuple[int, int]], sampler: Sampler, grader: Grader
-    ) -> None:
+    def _draw(self, file: Path, name: str, wanted: list[tuple[int, int]], sampler: Sampler, grader: Grader) -> None:
         config, indices = self.config, defaultdict[int, list[int]](list)
         assert config.max_new_tokens is not None
         for place, index in wanted:
@@ -138,8 +128,7 @@ class Exam:
         problems = [prompt.problem for prompt in prompts]
         key = (config.seed, _EVALUATION, zlib.crc32(name.encode()))
         requests = [
-            Request(p.tokens, (*key, p.problem.id), own)
-            for p, own in zip(prompts, indices.values(), strict=True)
+            Request(p.tokens, (*key, p.problem.id), own) for p, own in zip(prompts, indices.values(), strict=True)
         ]
         decoding = Decoding(
             config.max_new_tokens,
@@ -151,9 +140,7 @@ class Exam:
         )
         right = Counter[bool]()
         with progress(f"Sampling {name}", len(wanted)) as advance:
-            for graded in Examiner(sampler, grader, decoding, config.response_prefix).examine(
-                problems, requests
-            ):
+            for graded in Examiner(sampler, grader, decoding, config.response_prefix).examine(problems, requests):
                 with files.writing(file):
                     jsonl.append(file, [{"benchmark": name, **graded.row(problems[graded.rollout.request])}])
                 right[graded.verdict.reward == 1] += 1

@@ -30,9 +30,7 @@ class Graded:
             "tokens": len(self.rollout.tokens),
         }
         row |= {"truncated": self.rollout.truncated}
-        return row | {
-            key: value for key, value in self.verdict._asdict().items() if value and key != "reward"
-        }
+        return row | {key: value for key, value in self.verdict._asdict().items() if value and key != "reward"}
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,7 @@ def _is_header(cells: Sequence[str]) -> bool:
 
 def read_samples(paths: Sequence[Path]) -> Iterator[Sample]:
     """A folder stands for its `samples*.jsonl`. A row's benchmark is its `benchmark`, or else its file's name."""
-    found = [
-        file for path in paths for file in (Evaluation(path).samples_files() if path.is_dir() else [path])
-    ]
+    found = [file for path in paths for file in (Evaluation(path).samples_files() if path.is_dir() else [path])]
     for path in {file.resolve(): file for file in found}.values():
         for place, row in read_file(path, _is_header, growing=True):
             where = f"{path}, {place}"
@@ -39,7 +37,8 @@ def read_samples(paths: Sequence[Path]) -> Iterator[Sample]:
                 if missing := [key for key in _REQUIRED if key not in row]:
                     found_keys = ", ".join(excerpt(key, 30) for key in list(row)[:12])
                     raise UserError(
-                        f"{where}: no {missing[0]!r}; a sample needs {', '.join(_REQUIRED)}, and this has {found_keys or 'nothing'}"
+                        f"{where}: no {missing[0]!r}; a sample needs {', '.join(_REQUIRED)}, "
+                        f"and this has {found_keys or 'nothing'}"
                     )
             problem_id, completion = row["problem_id"], row["completion"]
             if not isinstance(problem_id, str | int | float) or problem_id == "":

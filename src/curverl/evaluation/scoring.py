@@ -42,11 +42,7 @@ class _Scorer:
         answer = last_box(sample.completion) or ""
         if self.grader.name != "math" and not answer:  # Other graders need no box, so the whole text votes.
             answer = sample.completion.strip()
-            answer = (
-                answer
-                if len(answer) <= 200
-                else f"\\text{{{hashlib.sha256(ascii(answer).encode()).hexdigest()}}}"
-            )
+            answer = answer if len(answer) <= 200 else f"\\text{{{hashlib.sha256(ascii(answer).encode()).hexdigest()}}}"
         if self.stored_rewards:
             self._count(problem, answer, 1, _stored(sample))
         elif self.grader.name == "math":
@@ -69,9 +65,7 @@ class _Scorer:
         problem = self.problems.get((sample.benchmark, sample.problem_id))
         if problem is None:
             if not alternatives(sample.gold):
-                raise UserError(
-                    f"{sample.where}: the gold is empty; fill it in, or remove this problem's samples"
-                )
+                raise UserError(f"{sample.where}: the gold is empty; fill it in, or remove this problem's samples")
             problem = self.problems[sample.benchmark, sample.problem_id] = _Problem(sample.gold, sample.where)
         elif problem.gold != sample.gold and alternatives(problem.gold) != alternatives(sample.gold):
             raise UserError(
@@ -117,9 +111,7 @@ class _Scorer:
         benchmarks: dict[str, list[Tally]] = defaultdict(list)
         for (benchmark, problem_id), problem in sorted(self.problems.items()):
             if not problem.counts:
-                raise UserError(
-                    f"{problem.where}: the grader failed on every sample of this problem; fix the grader"
-                )
+                raise UserError(f"{problem.where}: the grader failed on every sample of this problem; fix the grader")
             votes, right = Counter[str](), Counter[str]()
             for answer, count in problem.counts.items():
                 votes[keys[answer]] += count

@@ -49,8 +49,7 @@ def _is_scalar(expression: Any) -> bool:
 def _at_a_point(expression: Any, point: int = 0) -> Any:
     """Each symbol gets an arbitrary value that depends on its name alone."""
     values = {
-        s: sympy.Rational(zlib.crc32(f"{s} {point}".encode()) % 9973 + 5000, 7919)
-        for s in expression.free_symbols
+        s: sympy.Rational(zlib.crc32(f"{s} {point}".encode()) % 9973 + 5000, 7919) for s in expression.free_symbols
     }
     return expression.xreplace(values)
 
@@ -81,19 +80,13 @@ class MathVerify:
         if _is_scalar(left) and _is_scalar(right):
             left, right = left.doit(), right.doit()
             for decimal, other in (gold, right), (answer, left):
-                if (
-                    isinstance(decimal, Number)
-                    and decimal.numeral.digits
-                    and (value := other.evalf(60)).is_Float
-                ):
+                if isinstance(decimal, Number) and decimal.numeral.digits and (value := other.evalf(60)).is_Float:
                     return decimal.numeral.matches(Numeral(Fraction(str(value))))
             # Math-Verify takes a tiny difference for none, and misses identities between constants.
             differs = _differs(_at_a_point(left - right))
             if differs or (differs is False and not (left - right).free_symbols):
                 return not differs
-        return bool(
-            verify(left, right, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
-        )
+        return bool(verify(left, right, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True))
 
     def key(self, answer: Answer) -> str:
         try:
@@ -108,8 +101,7 @@ class MathVerify:
             with suppress(TypeError):
                 if (
                     not value.is_Rational
-                    and _differs(value - (near := sympy.Rational(value.evalf(40)).limit_denominator(10**6)))
-                    is False
+                    and _differs(value - (near := sympy.Rational(value.evalf(40)).limit_denominator(10**6))) is False
                 ):
                     value = near
             return str(value) if value.is_Rational else _digits(value)

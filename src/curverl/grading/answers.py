@@ -78,13 +78,9 @@ _COMMA = rf"[,;] ?(?:{_CONJUNCTION})?|{_CONJUNCTION}"
 # Where items are parted by a comma and a space, 1,000 is one item.
 _SPACED_COMMA = rf"(?!(?<=\d),\d{{3}}(?!\d))(?:{_COMMA})"
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[clr| ]+\})?(.*)\\end\{\1\} ?[)\]]?")
-_CHOICE = re.compile(
-    r"(?:(?i:option|choice) \(?([A-J])\)?|\(([A-Ja-e])\)|([A-J])(?:\)|[.:](?= )))[.:]?(?: (.+))?"
-)
+_CHOICE = re.compile(r"(?:(?i:option|choice) \(?([A-J])\)?|\(([A-Ja-e])\)|([A-J])(?:\)|[.:](?= )))[.:]?(?: (.+))?")
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?)(?:([ap])\.?m\.?)?", re.IGNORECASE)
-_BASED = re.compile(
-    r"\(?([0-9A-F]+(?:\.[0-9A-F]+)?)\)?(?:_\{\(?(\d{1,2})\)?\}|\(?base(\d{1,2})\)?)", re.IGNORECASE
-)
+_BASED = re.compile(r"\(?([0-9A-F]+(?:\.[0-9A-F]+)?)\)?(?:_\{\(?(\d{1,2})\)?\}|\(?base(\d{1,2})\)?)", re.IGNORECASE)
 _SYMBOL = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{[^{}]*\}|\^\{-1\}|')?"
 _NAME = re.compile(
     rf"(?:m?\\angle)?[A-Z]{{1,3}}|{_SYMBOL}(?:\([\w,]*\))?|\({_SYMBOL}(?:,{_SYMBOL})+\)|\\text\{{[^{{}}]*\}}"
@@ -145,9 +141,7 @@ def _literal(text: str, depth: int) -> Answer | None:
     if found := _CHOICE.fullmatch(plain):
         content = found[4]
         if content is None or not re.search(r"\([A-J]\)|^(?:or|and)\b|^[-+*/^,] ", content):
-            return Choice(
-                text, (found[1] or found[2] or found[3]).upper(), _read(content, depth) if content else None
-            )
+            return Choice(text, (found[1] or found[2] or found[3]).upper(), _read(content, depth) if content else None)
     if found := _CLOCK.fullmatch(squeeze(plain)):
         return Clock(text, found[1], (found[2] or "").lower())
     if (found := _BASED.fullmatch(squeeze(plain))) and not (found[1].isalpha() and len(found[1]) == 1):
@@ -190,9 +184,7 @@ def _collection(text: str, depth: int) -> Answer | None:
         return collect("union", parts)
     if (found := _MATRIX.fullmatch(text)) and "\\begin" not in found[2]:
         rows = [split(row, "&") for row in split(found[2], r"\\newline") if row]
-        return Collection(
-            text, "matrix", tuple(replace(collect("row", row), text="&".join(row)) for row in rows)
-        )
+        return Collection(text, "matrix", tuple(replace(collect("row", row), text="&".join(row)) for row in rows))
     if enclosed is None:
         return None
     opening, inside, closing = enclosed

@@ -115,9 +115,7 @@ class _Judge:
         letters = [side.letter if isinstance(side, Choice) else side.text for side in (gold, answer)]
         if all(re.fullmatch("[A-Ja-j]", letter) for letter in letters):
             return letters[0].upper() == letters[1].upper()
-        gold_content, content = (
-            side.content if isinstance(side, Choice) else side for side in (gold, answer)
-        )
+        gold_content, content = (side.content if isinstance(side, Choice) else side for side in (gold, answer))
         return gold_content is not None and content is not None and self.equal(gold_content, content)
 
     def _quantity(self, gold: Answer, answer: Answer) -> bool:
@@ -183,9 +181,7 @@ def candidate_key(answer: str, algebra: Algebra) -> str:
                 return key(only)
             case Collection():
                 keys = [key(item) for item in node.items]
-                return (
-                    f"{node.kind.replace('list', 'set')}{sorted(keys) if node.kind in _UNORDERED else keys}"
-                )
+                return f"{node.kind.replace('list', 'set')}{sorted(keys) if node.kind in _UNORDERED else keys}"
         return "" if _is_blank(node) else algebra.key(node)
 
     return key(read_answer(answer))

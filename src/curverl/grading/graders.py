@@ -1,6 +1,8 @@
 """The one grader behind training, evaluation, both plug-ins and `grade`."""
 
+import ast
 import os
+import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +19,7 @@ from curverl.grading.pool import Outcome, Pool
 MAX_COMPLETION_CHARACTERS = 4_000_000
 _QUICK_CHARACTERS = 200  # Longer answers are read in a worker, under the deadline.
 _CACHED_ANSWERS = 1 << 16
+_QUOTED_LIST = re.compile(r"""\[(?:\s*(?:'(?:[^'\\]|\\\\)*'|"(?:[^"\\]|\\\\)*")\s*(?:,|(?=\])))+\]""")
 
 T = TypeVar("T")
 
@@ -35,6 +38,9 @@ def alternatives(gold: Any) -> tuple[str, ...]:
     if gold is None or gold != gold:
         return ()
     text = str(gold)
+    if _QUOTED_LIST.fullmatch(text):  # as a list comes out of a spreadsheet
+        with suppress(SyntaxError, ValueError):
+            return alternatives(ast.literal_eval(text))
     text = (last_box(text) or "") if "\\boxed{" in text else text.rpartition("####")[2].strip()
     return (text,) if text else ()
 
@@ -59,9 +65,7 @@ class Grader:
         math_deadline = (settings.grader_timeout if self.name == "math" else None) or 5
         self._algebra = self._pool = Pool("curverl.grading.algebra:start", (), math_deadline, workers)
         if self.name == "math-verify":
-            self._pool = Pool(
-                "curverl.grading.handlers:math_verify", (), settings.grader_timeout or 30, workers
-            )
+            self._pool = Pool("curverl.grading.handlers:math_verify", (), settings.grader_timeout or 30, workers)
         elif self.name != "math":
             self._pool = Pool(
                 "curverl.grading.handlers:users_function",

@@ -22,9 +22,7 @@ def math_verify() -> Handler:
     def handle(completion: str, golds: list[str]) -> bool:
         answers = parse(completion, [ExprExtractionConfig(), LatexExtractionConfig()])
         timed_out = False
-        for gold in (
-            read for gold in golds for read in parse(f"\\boxed{{{gold}}}", [LatexExtractionConfig()])
-        ):
+        for gold in (read for text in golds for read in parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()])):
             for answer in answers:
                 # As `verify` on the lists, but a comparison that runs out of time is counted.
                 try:

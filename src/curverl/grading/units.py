@@ -18,9 +18,7 @@ _SPELLINGS = {
     "deg": "degree", "rad": "radian", "dollar": "usd", "cent": "", "%": "percent", "am": "", "pm": "",
 }  # fmt: skip
 _KNOWN = {spelling: unit for unit, spellings in _SPELLINGS.items() for spelling in [unit, *spellings.split()]}
-_SHORT_UNITS = "|".join(
-    [*(unit for unit in _KNOWN if 1 < len(unit) <= 3), "mph|kph|sq|Hz|eV|mol|mL|nm|kJ|kW|Pa"]
-)
+_SHORT_UNITS = "|".join([*(unit for unit in _KNOWN if 1 < len(unit) <= 3), "mph|kph|sq|Hz|eV|mol|mL|nm|kJ|kW|Pa"])
 
 _POWER = r"(?:\^\{-?\d\})?"
 _WRAPPED = rf"\\text\{{(?:[^\d{{}}\\]|\^\{{-?\d\}})+\}}{_POWER}"

@@ -46,9 +46,7 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
         output = super()._generate_and_score_completions(inputs)
         preview = self._weigh(is_training)
         advantages, own = preview.advantages.flatten(), len(output["advantages"])
-        output["advantages"] = advantages[self.accelerator.process_index * own :][:own].to(
-            output["advantages"]
-        )
+        output["advantages"] = advantages[self.accelerator.process_index * own :][:own].to(output["advantages"])
 
         logged = self._logs["advantages"]
         for _ in range(min(len(logged), len(advantages))):
@@ -62,9 +60,7 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
         size = self.num_generations if is_training else self.num_generations_eval
         scored = ~self._all_rewards.isnan().all(1).view(-1, size)
         rewards = (self._all_rewards * self.reward_weights.to(self._all_rewards)).nansum(1).view(-1, size)
-        rewards = torch.where(
-            (rewards - 1).abs() < 1e-6, 1, rewards
-        )  # Weights that add up to 1 may round past it.
+        rewards = torch.where((rewards - 1).abs() < 1e-6, 1, rewards)  # Weights that add up to 1 may round past it.
         try:
             if not is_training:
                 return self.estimator.preview(rewards, mask=scored)
@@ -81,9 +77,7 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
             # A resume inside a generation's steps generates it again, so the window must not hold it yet.
             is_inside = self._step % (self.args.steps_per_generation * self.num_iterations)
             folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
-            files.write_json(
-                folder / _STATE_FILE, self._window_before if is_inside else self.estimator.state_dict()
-            )
+            files.write_json(folder / _STATE_FILE, self._window_before if is_inside else self.estimator.state_dict())
         super()._save_checkpoint(model, trial)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -96,12 +90,11 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
 
 def _check(config: Any, rule: Any, estimator: Estimator) -> None:
     if config.multi_objective_aggregation != "sum_then_normalize":
-        raise UserError(
-            "a pass rate needs one reward in [0, 1]; set multi_objective_aggregation='sum_then_normalize'"
-        )
+        raise UserError("a pass rate needs one reward in [0, 1]; set multi_objective_aggregation='sum_then_normalize'")
     if config.scale_rewards == "batch" or (config.scale_rewards == "none" and rule == "grpo"):
         raise UserError(
-            f"the rule scales the advantages, so scale_rewards={config.scale_rewards!r} would be ignored; remove it, and choose rule='reinforce' for no scaling"
+            f"the rule scales the advantages, so scale_rewards={config.scale_rewards!r} would be ignored; "
+            "remove it, and choose rule='reinforce' for no scaling"
         )
     estimator._check_rollouts(config.num_generations)
     if (config.num_generations_eval or 1) > 1:
@@ -112,18 +105,13 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
     """A TRL reward function. A row with no gold, or on which a user's grader fails, gets None."""
     judge = Grader(GraderSettings.load(grader=grader))
 
-    def curverl_reward(
-        completions: list[Any], prompts: list[Any] | None = None, **columns: Any
-    ) -> list[float | None]:
+    def curverl_reward(completions: list[Any], prompts: list[Any] | None = None, **columns: Any) -> list[float | None]:
         wanted = [gold_column] if gold_column else _GOLD_COLUMNS
-        rows = {
-            name: cells
-            for name, cells in columns.items()
-            if isinstance(cells, list) and name != "completion_ids"
-        }
+        rows = {name: cells for name, cells in columns.items() if isinstance(cells, list) and name != "completion_ids"}
         if (column := next((name for name in wanted if name in rows), None)) is None:
             raise UserError(
-                f"the data set has no column {' or '.join(wanted)}, but {', '.join(rows) or 'none'}; use make_reward(gold_column=...)"
+                f"the data set has no column {' or '.join(wanted)}, but {', '.join(rows) or 'none'}; "
+                "use make_reward(gold_column=...)"
             )
         golds = [cell["ground_truth"] for cell in rows[column]] if column == "reward_model" else rows[column]
         problems = map(_last_text, prompts or [""] * len(golds))
@@ -143,10 +131,7 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
                 len(failed),
                 *failed[0],
             )
-        return [
-            verdict.reward if alternatives(gold) else None
-            for gold, verdict in zip(golds, verdicts, strict=True)
-        ]
+        return [verdict.reward if alternatives(gold) else None for gold, verdict in zip(golds, verdicts, strict=True)]
 
     return curverl_reward
 

@@ -66,9 +66,7 @@ class Columns:
         """From the first rows. `flags` is what the column flags start with."""
         names = {column_key(name): name for row in rows for name in row}
         for row in rows:
-            inner = (
-                f"{name}.{key}" for name, value in row.items() if isinstance(value, dict) for key in value
-            )
+            inner = (f"{name}.{key}" for name, value in row.items() if isinstance(value, dict) for key in value)
             names |= {column_key(name): name for name in inner}
         found = "Its columns are " + ", ".join(excerpt(name, 30) for name in list(names.values())[:30])
 
@@ -80,9 +78,7 @@ class Columns:
             if name := given or next((names[key] for key in usual if key in names), None):
                 return name
             template = f" or {flags}prompt-template" if what == "problem" else ""
-            raise UserError(
-                f"{source}: found no {what} column. {found}; choose with {flags}{what}-column{template}"
-            )
+            raise UserError(f"{source}: found no {what} column. {found}; choose with {flags}{what}-column{template}")
 
         gold = pick(settings.gold_column, _GOLD, "gold")
         if template := settings.prompt_template:
@@ -91,12 +87,11 @@ class Columns:
             unknown = [f for f in re.findall(r"(?<![\w}^])\{([^\W\d]\w+)\}", template) if f not in fields]
             if unknown or not fields:
                 raise UserError(
-                    f"{flags}prompt-template: {source} has no column {excerpt(unknown[0]) if unknown else 'named in {braces}'}. {found}"
+                    f"{flags}prompt-template: {source} has no column "
+                    f"{excerpt(unknown[0]) if unknown else 'named in {braces}'}. {found}"
                 )
             return cls(template, gold, fields)
-        problem = pick(
-            settings.problem_column, ("prompt", *_PROBLEM) if _VERL_GOLD in names else _PROBLEM, "problem"
-        )
+        problem = pick(settings.problem_column, ("prompt", *_PROBLEM) if _VERL_GOLD in names else _PROBLEM, "problem")
         context = next(
             (names[key] for key in _CONTEXT if key in names and any(row.get(names[key]) for row in rows)),
             None,
@@ -139,7 +134,7 @@ class Columns:
             value = last_box(str(value))
         if not (texts := [_text(text) for text in alternatives(value)]):
             raise Unusable("no gold")
-        return texts if isinstance(value, list) else texts[0]
+        return texts if isinstance(value, list) or len(texts) > 1 else texts[0]
 
 
 def _text(value: object) -> str:

@@ -20,9 +20,7 @@ from curverl.problems.tables import read_source
 log = logging.getLogger(__name__)
 
 _ROWS_TO_CHOOSE_BY = 100
-_ASKS_FOR_FORMAT = re.compile(
-    r"(?:^|(?<=[.?!$\n]))[^.?!$\n]{0,200}(?:\\boxed|step by step)[^\n]{0,40}?(?:\.|$)"
-)
+_ASKS_FOR_FORMAT = re.compile(r"(?:^|(?<=[.?!$\n]))[^.?!$\n]{0,200}(?:\\boxed|step by step)[^\n]{0,40}?(?:\.|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,9 +100,7 @@ def warn_of_overlap(training: Dataset, evaluation: Dataset) -> None:
 
     def essence(problem: Problem) -> str:
         asks = "\\boxed" in problem.text or "step by step" in problem.text
-        return "".join(
-            ((asks and _ASKS_FOR_FORMAT.sub("", problem.text).strip()) or problem.text).casefold().split()
-        )
+        return "".join(((asks and _ASKS_FOR_FORMAT.sub("", problem.text).strip()) or problem.text).casefold().split())
 
     trained = set(map(essence, training.problems))
     if shared := sum(essence(problem) in trained for problem in evaluation.problems):

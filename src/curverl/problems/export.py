@@ -19,9 +19,7 @@ def write_verl(dataset: Dataset, settings: PromptSettings, path: Path) -> None:
     golds = [problem.gold for problem in dataset.problems]
     if any(isinstance(gold, list) for gold in golds):  # A Parquet column has one type.
         golds = [gold if isinstance(gold, list) else [gold] for gold in golds]
-    if any(
-        not isinstance(item, str) for gold in golds for item in (gold if isinstance(gold, list) else [gold])
-    ):
+    if any(not isinstance(item, str) for gold in golds for item in (gold if isinstance(gold, list) else [gold])):
         golds = [json.dumps(problem.gold, default=str) for problem in dataset.problems]
     name = dataset.name
     rows = [

@@ -38,11 +38,7 @@ def read_source(source: str, split: str | None, usual_split: str, is_header: IsH
         return read_hub(name, split or own_split, usual_split)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and path.suffix.lower() not in _SUFFIXES:
         return read_hub(source, split, usual_split)
-    hint = (
-        "check the path"
-        if path.suffix or "/" in source
-        else suggest(source, [*builtin.HUB, *builtin.GENERATED])
-    )
+    hint = "check the path" if path.suffix or "/" in source else suggest(source, [*builtin.HUB, *builtin.GENERATED])
     raise UserError(f"{source}: no such file or data set; {hint}")
 
 
@@ -51,9 +47,7 @@ def _split_files(folder: Path, split: str | None, usual_split: str) -> list[Path
     chosen = [file for file in files if (split or usual_split) in file.stem.lower()]
     if not chosen and (split or len(files) != 1):
         names = ", ".join(file.name for file in files[:10]) or "no data file"
-        raise UserError(
-            f"{folder} has no {split or usual_split!r} file (it holds {names}); name the file itself"
-        )
+        raise UserError(f"{folder} has no {split or usual_split!r} file (it holds {names}); name the file itself")
     return chosen or files
 
 
@@ -94,9 +88,7 @@ def _parquet(path: Path) -> Iterator[Row]:
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
             yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"{path} is not a readable Parquet file ({describe(error)}); write or fetch it again"
-        ) from None
+        raise UserError(f"{path} is not a readable Parquet file ({describe(error)}); write or fetch it again") from None
 
 
 def _delimited(path: Path, is_header: IsHeader) -> Rows:
@@ -108,9 +100,7 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
             return
         # The header is the first line that names the wanted columns or, failing that, the widest.
         readings = [
-            (n, sep, next(csv.reader([line], delimiter=sep), []))
-            for n, line in enumerate(top)
-            for sep in ",\t;|"
+            (n, sep, next(csv.reader([line], delimiter=sep), [])) for n, line in enumerate(top) for sep in ",\t;|"
         ]
         widest = max(readings[:12], key=lambda reading: len(reading[2]))
         above, separator, header = next((r for r in readings if is_header(r[2])), widest)
@@ -132,7 +122,8 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
                 line = above + 2 + reader.line_num
         except csv.Error as error:
             raise UserError(
-                f'{path}, line {line}: {error}; put a cell that holds {separator!r} or " in quotes, and double its own quotes'
+                f'{path}, line {line}: {error}; put a cell that holds {separator!r} or " in quotes, '
+                "and double its own quotes"
             ) from None
 
 

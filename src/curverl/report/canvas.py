@@ -33,9 +33,7 @@ def colour(number: int) -> str:
 
 def short(label: str) -> str:
     """Matplotlib hides a legend entry that starts with an underscore, and XML holds no control characters."""
-    label = re.sub(
-        r"[\x00-\x1f\ud800-\udfff]", " ", label if len(label) <= 32 else f"{label[:14]}…{label[-17:]}"
-    )
+    label = re.sub(r"[\x00-\x1f\ud800-\udfff]", " ", label if len(label) <= 32 else f"{label[:14]}…{label[-17:]}")
     return " " + label if label.startswith("_") else label
 
 

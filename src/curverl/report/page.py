@@ -51,9 +51,7 @@ def write_report(folders: Sequence[Path], out: Path, export: Path | None = None)
         loader=PackageLoader("curverl.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"percent": percent, "data_url": _data_url, "abridged": _abridged}
-    page = environment.get_template("page.html").render(
-        sources=sources, results=results, tables=tables, charts=charts
-    )
+    page = environment.get_template("page.html").render(sources=sources, results=results, tables=tables, charts=charts)
     files.write_text(out, page)
     if export:
         for name, text in (

@@ -1,11 +1,12 @@
 """Charts of evaluations."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from curverl.report.canvas import Chart, colour, draw, short
+from curverl.report.canvas import COLOURS, Chart, colour, draw, short
 from curverl.report.sources import Scored
 from curverl.report.tables import common_k
 from curverl.stats.intervals import mean_of_benchmarks
@@ -21,22 +22,27 @@ def _percentages(one: Scored, figure: str) -> tuple[float, float, float]:
 
 def score_charts(scored: Sequence[Scored]) -> Iterator[Chart]:
     k = common_k(scored)
+    # With more evaluations than colours, the seeds of a rule share one.
+    labels = [one.label if len(scored) <= len(COLOURS) else one.family for one in scored]
+    styles: list[dict[str, Any]] = [
+        {"color": colour(list(dict.fromkeys(labels)).index(label)), "label": short(label)} for label in labels
+    ]
 
     def curves(axes: Axes) -> None:
-        for number, one in enumerate(scored):
+        for one, style in zip(scored, styles, strict=True):
             ks = doublings(fewest_samples(one.tallies))
             value, low, high = zip(*(_percentages(one, f"pass@{size}") for size in ks), strict=True)
-            axes.plot(ks, value, "o-", color=colour(number), markersize=3, label=short(one.label))
-            axes.fill_between(ks, low, high, color=colour(number), alpha=0.13, linewidth=0)
+            axes.plot(ks, value, "o-", markersize=3, **style)
+            axes.fill_between(ks, low, high, color=style["color"], alpha=0.26 / max(len(scored), 2), linewidth=0)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set(xlabel="k", ylabel="pass@k (%)")
 
     def plane(axes: Axes) -> None:
-        for number, one in enumerate(scored):
+        for one, style in zip(scored, styles, strict=True):
             (x, left, right), (y, low, high) = _percentages(one, "pass@1"), _percentages(one, f"pass@{k}")
             errors = {"xerr": [[x - left], [right - x]], "yerr": [[y - low], [high - y]]}
-            axes.errorbar(x, y, fmt="o", color=colour(number), elinewidth=1, label=short(one.label), **errors)  # type: ignore[arg-type]
+            axes.errorbar(x, y, fmt="o", elinewidth=1, **style, **errors)  # type: ignore[arg-type]
         axes.set(xlabel="pass@1 (%)", ylabel=f"pass@{k} (%)")
 
     def spectrum(axes: Axes) -> None:
@@ -50,9 +56,7 @@ def score_charts(scored: Sequence[Scored]) -> Iterator[Chart]:
         axes.grid(False)
 
     yield draw("pass-at-k", "pass@k against k", "Bands are 95% intervals over problems.", curves)
-    yield draw(
-        "plane", f"pass@1 against pass@{k}", "Up and to the right is better. Bars are 95% intervals.", plane
-    )
+    yield draw("plane", f"pass@1 against pass@{k}", "Up and to the right is better. Bars are 95% intervals.", plane)
     yield draw(
         "spectrum",
         "Solvability spectrum",

@@ -21,6 +21,7 @@ _SAMPLES_LOOKED_AT = 5000
 @dataclass(frozen=True)
 class Scored:
     label: str
+    family: str  # what it has in common with the same run under other seeds
     tallies: dict[str, list[Tally]]
     summary: dict[str, Any]
     examples: list[Row]
@@ -51,7 +52,7 @@ def read_sources(paths: Sequence[Path]) -> Sources:
         label = path.name if is_unique else f"{path.parent.name}/{path.name}"
         if Folder(path).kind == "run":
             _add_run(sources, Run(path), label, alone=len(found) == 1)
-        elif scored := _scored(Evaluation(path), label):
+        elif scored := _scored(Evaluation(path), label, label):
             sources.scored.append(scored)
         else:
             sources.unfinished.append(f"{label} is still sampling.")
@@ -72,7 +73,8 @@ def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
         *(run.at("evals", step) for step in run.steps_in("evals")),
         run.path / "after",
     ]:
-        if scored := _scored(Evaluation(path), path.name if alone else f"{label} {path.name}"):
+        family = "before" if path.name == "before" else str(config.get("rule"))
+        if scored := _scored(Evaluation(path), path.name if alone else f"{label} {path.name}", family):
             evaluations.append((Evaluation(path).manifest()["step"], scored))
     # The table has the start and the latest; the rest make a curve.
     sources.scored += [scored for _, scored in evaluations[:1] + evaluations[1:][-1:]]
@@ -83,7 +85,7 @@ def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
     sources.runs.append(Trained(label, config, metrics, examples, evaluations))
 
 
-def _scored(folder: Evaluation, label: str) -> Scored | None:
+def _scored(folder: Evaluation, label: str, family: str) -> Scored | None:
     if not (folder.kind and folder.is_scored):
         return None
     examples: list[Row] = []
@@ -95,4 +97,4 @@ def _scored(folder: Evaluation, label: str) -> Scored | None:
             }
             examples += list(one_a_problem.values())[-_EXAMPLES // 2 :]
     dropped = sum(folder.manifest().get("dropped_prompts", {}).values())
-    return Scored(label, folder.tallies(), jsonl.read_json(folder.path / "eval.json"), examples, dropped)
+    return Scored(label, family, folder.tallies(), jsonl.read_json(folder.path / "eval.json"), examples, dropped)

@@ -48,10 +48,7 @@ class Results:
         def cell(one: Scored, span: list[str]) -> list[Figure]:
             if not one.tallies.keys() >= set(span):
                 return []
-            return [
-                mean_of_benchmarks([per_problem(figure, one.tallies[name]) for name in span])
-                for figure in figures
-            ]
+            return [mean_of_benchmarks([per_problem(figure, one.tallies[name]) for name in span]) for figure in figures]
 
         columns = names + (["Mean"] if len(names) > 1 else [])
         return cls(figures, columns, [(one.label, [cell(one, span) for span in spans]) for one in scored])
@@ -77,8 +74,7 @@ class Results:
 
     def markdown(self) -> str:
         grid = [
-            [re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(cell.split())) for cell in row]
-            for row in self._grid()
+            [re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(cell.split())) for cell in row] for row in self._grid()
         ]
         grid.insert(1, ["---", *["---:"] * len(self.columns)])
         return "".join(f"| {' | '.join(row)} |\n" for row in grid)
@@ -106,7 +102,6 @@ def as_csv(rows: Sequence[Sequence[object]]) -> str:
     text = io.StringIO()
     for row in rows:
         csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerow(
-            "'" + cell if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
-            for cell in row
+            "'" + cell if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell for cell in row
         )
     return text.getvalue()

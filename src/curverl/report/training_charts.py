@@ -75,9 +75,7 @@ def weighting_charts(runs: Sequence[Trained]) -> Iterator[Chart]:
             "The share of each step's prompts at each pass rate.",
             partial(_pass_rates, run),
         )
-        caption = (
-            "Means over the first and last thirds of training. Each curve is scaled to a highest point of 1."
-        )
+        caption = "Means over the first and last thirds of training. Each curve is scaled to a highest point of 1."
         yield draw(f"weights{suffix}", f"Weights{of}", caption, partial(_weights, run))
 
 
@@ -115,6 +113,4 @@ def _weights(run: Trained, axes: Axes) -> None:
     for number, (name, label) in enumerate([("grpo", "GRPO"), ("maxrl", "MaxRL")], 1):
         weights = Estimator(name)._weights(Groups.of_rates(rates, rollouts))
         curve(np.where(weights > 0, weights, np.nan), label, "--", colour(number))
-    axes.set(
-        xlabel="pass rate", ylabel="relative weight", xlim=(0, 1), ylim=(min(axes.get_ylim()[0], 0), 1.05)
-    )
+    axes.set(xlabel="pass rate", ylabel="relative weight", xlim=(0, 1), ylim=(min(axes.get_ylim()[0], 0), 1.05))

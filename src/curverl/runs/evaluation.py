@@ -12,9 +12,7 @@ from curverl.stats.scores import Benchmarks, Tally
 
 class Evaluation(Folder):
     def samples_file(self, benchmark: str, alone: bool) -> Path:
-        return self.path / (
-            "samples.jsonl" if alone else f"samples-{re.sub(r'[^A-Za-z0-9_.-]', '_', benchmark)}.jsonl"
-        )
+        return self.path / ("samples.jsonl" if alone else f"samples-{re.sub(r'[^A-Za-z0-9_.-]', '_', benchmark)}.jsonl")
 
     def samples_files(self) -> list[Path]:
         return sorted(self.path.glob("samples*.jsonl"))
@@ -24,9 +22,7 @@ class Evaluation(Folder):
         return (self.path / "eval.json").exists()
 
     def write_scores(self, benchmarks: Benchmarks, summary: dict[str, Any]) -> None:
-        rows = [
-            {"benchmark": name, **vars(tally)} for name, tallies in benchmarks.items() for tally in tallies
-        ]
+        rows = [{"benchmark": name, **vars(tally)} for name, tallies in benchmarks.items() for tally in tallies]
         with files.replacing(self.path / "tallies.jsonl") as partial:
             jsonl.append(partial, rows)
         files.write_json(self.path / "eval.json", summary)
@@ -37,7 +33,5 @@ class Evaluation(Folder):
             try:
                 benchmarks.setdefault(row.pop("benchmark"), []).append(Tally(**row))
             except (KeyError, TypeError):
-                raise UserError(
-                    f"{file}, line {number} is damaged; run the evaluation's command again"
-                ) from None
+                raise UserError(f"{file}, line {number} is damaged; run the evaluation's command again") from None
         return benchmarks

@@ -59,9 +59,7 @@ class Folder:
         others = set(names) - {_LOCK, ".DS_Store", files.partial_of(Path("manifest.json")).name}
         if others and self.kind != kind:
             holds = (
-                f"holds a curverl {self.kind}"
-                if self.kind
-                else f"holds other files, such as {excerpt(min(others))}"
+                f"holds a curverl {self.kind}" if self.kind else f"holds other files, such as {excerpt(min(others))}"
             )
             raise UserError(f"{self.path} {holds}; give --out a new or empty folder")
 
@@ -88,9 +86,7 @@ class Folder:
         return read_recipe(file) if file.exists() else {}
 
     def write_config(self, config: Settings) -> None:
-        files.write_text(
-            self.path / "config.toml", tomli_w.dumps(config.model_dump(mode="json", exclude_none=True))
-        )
+        files.write_text(self.path / "config.toml", tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)))
 
     def refuse_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         changes = [

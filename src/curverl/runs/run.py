@@ -68,11 +68,7 @@ class Run(Folder):
             path = self.at("checkpoints", step)
             try:
                 stored = jsonl.read_json(path / "checksums.json")
-                if (
-                    isinstance(stored, dict)
-                    and STATE in stored
-                    and stored.items() <= _checksums(path).items()
-                ):
+                if isinstance(stored, dict) and STATE in stored and stored.items() <= _checksums(path).items():
                     return step
             except (UserError, OSError):
                 pass

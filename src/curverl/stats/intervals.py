@@ -51,9 +51,7 @@ def paired_mean(benchmarks: Sequence[ArrayLike]) -> Figure:
     if problems <= len(tables):
         return {"value": value, "low": -1.0, "high": 1.0}
     # Benchmarks count equally, whatever their size.
-    centred = np.hstack(
-        [(table - table.mean()) * problems / (len(tables) * table.shape[1]) for table in tables]
-    )
+    centred = np.hstack([(table - table.mean()) * problems / (len(tables) * table.shape[1]) for table in tables])
     by_seed, by_problem = centred.mean(1, keepdims=True), centred.mean(0, keepdims=True)
     freedom = np.maximum([seeds - 1, problems - len(tables), (seeds - 1) * (problems - len(tables))], 1)
     sums = (

@@ -17,9 +17,7 @@ class Tally:
     problem_id: str
     samples: int
     correct: int
-    candidates: list[
-        tuple[int, float]
-    ]  # the votes of each distinct answer, and the share of them that is right
+    candidates: list[tuple[int, float]]  # the votes of each distinct answer, and the share of them that is right
 
 
 Benchmarks = Mapping[str, Sequence[Tally]]
@@ -45,9 +43,7 @@ def per_problem(figure: str, tallies: Sequence[Tally]) -> list[float]:
         )
     if kind == "pass":
         return [pass_at_k(tally.samples, tally.correct, k) for tally in tallies]
-    return [
-        majority_at_k(t.candidates, t.samples - sum(votes for votes, _ in t.candidates), k) for t in tallies
-    ]
+    return [majority_at_k(t.candidates, t.samples - sum(votes for votes, _ in t.candidates), k) for t in tallies]
 
 
 def fewest_samples(benchmarks: Benchmarks) -> int:
@@ -65,14 +61,11 @@ def summarise(benchmarks: Benchmarks, ks: Sequence[int] = (), majority: Sequence
     figures = [f"pass@{k}" for k in sorted({1, *ks} if ks else doublings(n))]
     figures += [*(f"majority@{k}" for k in sorted({n, *majority})), *SPECTRUM]
     values = {
-        name: {figure: per_problem(figure, tallies) for figure in figures}
-        for name, tallies in benchmarks.items()
+        name: {figure: per_problem(figure, tallies) for figure in figures} for name, tallies in benchmarks.items()
     }
 
     def mean_over(names: Sequence[str]) -> dict[str, Any]:
         return {figure: mean_of_benchmarks([values[name][figure] for name in names]) for figure in figures}
 
     names = sorted(benchmarks)
-    return mean_over(names) | (
-        {"benchmarks": {name: mean_over([name]) for name in names}} if len(names) > 1 else {}
-    )
+    return mean_over(names) | ({"benchmarks": {name: mean_over([name]) for name in names}} if len(names) > 1 else {})

@@ -46,11 +46,7 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
     for benchmark in benchmarks.values():
         warn_of_overlap(data, benchmark)
     device = hardware.choose_device(config.device)
-    start = (
-        str(Run(Path(config.model)).newest_model()[0])
-        if Run(Path(config.model)).kind == "run"
-        else config.model
-    )
+    start = str(Run(Path(config.model)).newest_model()[0]) if Run(Path(config.model)).kind == "run" else config.model
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
     with joined(device) as team, Grader(config) as grader, team.leading(lambda: run.claimed("run")):
         config = team.lead(lambda: with_stored_choices(config, run, device.type))
@@ -59,7 +55,8 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
         )
         if len(prompts) < config.prompts:
             raise UserError(
-                f"{config.data} has {len(prompts)} usable problems, fewer than a step's {config.prompts}; give --prompts {len(prompts)} or less"
+                f"{config.data} has {len(prompts)} usable problems, fewer than a step's {config.prompts}; "
+                f"give --prompts {len(prompts)} or less"
             )
         precision = team.lead(lambda: hardware.choose_precision(config.precision, device))
         config = config.model_copy(update={"max_new_tokens": new_tokens, "precision": precision})
@@ -93,9 +90,7 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
         checkpoints = Checkpoints(config, run, engine, optimiser, team)
         with closing(Trackers(config, step + 1, run_id, team.leads)) as trackers:
             evaluations = (
-                Evaluations(exam, config.eval.every, run, start, engine, grader, team, trackers)
-                if exam
-                else None
+                Evaluations(exam, config.eval.every, run, start, engine, grader, team, trackers) if exam else None
             )
             yield Trainer(
                 config,
@@ -114,9 +109,7 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
 
 def _policy_model(config: TrainConfig, start: str, checkpoint: str | None, device: torch.device) -> Any:
     if not config.lora_rank:
-        return load_model(
-            checkpoint or start, torch.float32, device, config.trust_remote_code
-        ).requires_grad_()
+        return load_model(checkpoint or start, torch.float32, device, config.trust_remote_code).requires_grad_()
     base = load_model(start, hardware.DTYPES[config.precision], device, config.trust_remote_code)
     if checkpoint:
         return load_adapter(base, checkpoint)
@@ -139,6 +132,11 @@ def _begin(config: TrainConfig, run: Run, step: int, data: Dataset, dropped: int
     shelve_outdated(run, step, config.steps)
     log.info(
         "%s %s with %s on %d problems (%s, %s)",
-        f"Resuming at step {step}:" if step else "Training", config.model, config.rule, len(data.problems) - dropped, config.device, config.precision,
-    )  # fmt: skip
+        f"Resuming at step {step}:" if step else "Training",
+        config.model,
+        config.rule,
+        len(data.problems) - dropped,
+        config.device,
+        config.precision,
+    )
     return run_id

@@ -13,8 +13,8 @@ from curverl.engine.engine import Engine
 from curverl.engine.loading import load_model, save_model
 from curverl.engine.team import Team
 from curverl.runs.run import STATE, Run
-from curverl.training.optimiser import FILES, Optimiser
 from curverl.training.config import TrainConfig
+from curverl.training.optimiser import FILES, Optimiser
 
 _NOT_THE_MODEL = shutil.ignore_patterns(FILES, STATE, "checksums.json")
 
@@ -63,9 +63,7 @@ class Checkpoints:
         checkpoint = self.run.at("checkpoints", step)
         with files.replacing(self.run.path / "model") as partial, _as_os_errors():
             if self.config.lora_rank:
-                merged = load_model(
-                    str(checkpoint), torch.float32, torch.device("cpu"), self.config.trust_remote_code
-                )
+                merged = load_model(str(checkpoint), torch.float32, torch.device("cpu"), self.config.trust_remote_code)
                 save_model(merged, self.engine.tokenizer, partial)
             else:
                 shutil.copytree(checkpoint, partial, ignore=_NOT_THE_MODEL)

@@ -117,10 +117,7 @@ class TrainConfig(
     def _storable(cls, options: dict[str, Any]) -> dict[str, Any]:
         if not all(isinstance(value, str | int | float) for value in options.values()):
             raise ValueError("expected numbers and text; name a function as FILE.py:NAME")
-        return {
-            key: usercode.absolute(value) if isinstance(value, str) else value
-            for key, value in options.items()
-        }
+        return {key: usercode.absolute(value) if isinstance(value, str) else value for key, value in options.items()}
 
     @field_validator("tracker")
     @classmethod
@@ -137,8 +134,8 @@ class TrainConfig(
             raise ValueError("--difficulty-column orders a curriculum; add --curriculum-steps")
         if self.eval.every and not self.eval.data:
             raise ValueError("--eval-every needs --eval-data")
-        if "window" in self.rule_options:
-            raise ValueError("the window is not among --rule-options; use --window")
+        for name in self.rule_options.keys() & {"rule", "window"}:
+            raise ValueError(f"{name} is not among --rule-options; use --{name}")
         return self
 
 

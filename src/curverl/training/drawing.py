@@ -30,14 +30,13 @@ def ease(config: TrainConfig, prompts: list[Prompt]) -> Floats | None:
             difficulties.append(float(Fraction(str(cell))))
         except (ValueError, ZeroDivisionError):
             raise UserError(
-                f"{config.data}, row {prompt.problem.id}: --difficulty-column {config.difficulty_column} holds {excerpt(cell)}; it must be a number in every row"
+                f"{config.data}, row {prompt.problem.id}: --difficulty-column {config.difficulty_column} "
+                f"holds {excerpt(cell)}; it must be a number in every row"
             ) from None
     return -np.array(difficulties)
 
 
-def stored_kernel(
-    config: TrainConfig, run: Run, step: int, engine: Engine, prompts: list[Prompt]
-) -> Kernel | None:
+def stored_kernel(config: TrainConfig, run: Run, step: int, engine: Engine, prompts: list[Prompt]) -> Kernel | None:
     """Made once, before the first step, since the policy's embeddings move."""
     if config.kernel is None:
         return None
@@ -47,15 +46,11 @@ def stored_kernel(
         body, tokenizer = engine.network.model.base_model, engine.tokenizer
         if config.kernel != "policy":
             body, tokenizer = load_embedder(config.kernel, engine.network.device, config.trust_remote_code)
-        kernel = Kernel.of_embeddings(
-            embed(body, tokenizer, [prompt.problem.text for prompt in prompts]), config.seed
-        )
+        kernel = Kernel.of_embeddings(embed(body, tokenizer, [prompt.problem.text for prompt in prompts]), config.seed)
         with files.replacing(path) as partial, partial.open("wb") as file:
             np.savez(file, **vars(kernel))
     try:
         with np.load(path, allow_pickle=False) as stored:
             return Kernel(**stored)
     except (OSError, ValueError, zipfile.BadZipFile):
-        raise UserError(
-            f"{path} is missing or damaged; copy it from a one-step run with the same settings"
-        ) from None
+        raise UserError(f"{path} is missing or damaged; copy it from a one-step run with the same settings") from None

@@ -32,9 +32,7 @@ class Evaluations:
     def before(self, step: int) -> None:
         """On a resume, whatever is missing needs the starting model again."""
         engine = cache(
-            lambda: (
-                frozen_engine(self.start, self.exam.config, self.engine.tokenizer) if step else self.engine
-            )
+            lambda: frozen_engine(self.start, self.exam.config, self.engine.tokenizer) if step else self.engine
         )
         self._sit(Evaluation(self.run.path / "before"), 0, engine)
 

@@ -57,15 +57,9 @@ class Collector:
             )
             for slot, prompt in enumerate(prompts)
         ]
-        shares = self.team.each(
-            lambda: list(self.examiner.examine([prompt.problem for prompt in prompts], requests))
-        )
-        graded = sorted(
-            (g for share in shares for g in share), key=lambda g: (g.rollout.request, g.rollout.index)
-        )
-        members = [
-            graded[start : start + config.rollouts] for start in range(0, len(graded), config.rollouts)
-        ]
+        shares = self.team.each(lambda: list(self.examiner.examine([prompt.problem for prompt in prompts], requests)))
+        graded = sorted((g for share in shares for g in share), key=lambda g: (g.rollout.request, g.rollout.index))
+        members = [graded[start : start + config.rollouts] for start in range(0, len(graded), config.rollouts)]
         return [
             Group(n, p, own, [self._reward(g) for g in own])
             for n, p, own in zip(numbers, prompts, members, strict=True)
@@ -88,6 +82,7 @@ class Collector:
             example = f"On problem {problem.id} ({excerpt(problem.text)}), {failure}"
             if len(failed) == len(groups) * self.config.rollouts:
                 raise UserError(
-                    f"--grader {self.config.grader} failed on every response of a step. {example}. Fix it, then run the command again"
+                    f"--grader {self.config.grader} failed on every response of a step. {example}. Fix it, "
+                    "then run the command again"
                 )
             log.warning("The grader failed on %d responses, which are left out. %s", len(failed), example)

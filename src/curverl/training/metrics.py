@@ -50,10 +50,7 @@ def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: Any) 
         "grader_failures": sum(graded.verdict.reward is None for graded in members),
         **more,
     }
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in row.items()
-    }
+    return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
 
 
 def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
@@ -77,7 +74,11 @@ def why_no_gradient(groups: Sequence[Group], config: TrainConfig) -> str:
     if any(rewards):
         return "each prompt's responses all get the same reward; raise --temperature or --rollouts"
     if truncated >= 0.5:
-        return f"{truncated:.0%} of the responses are truncated at {config.max_new_tokens} tokens; raise --max-new-tokens"
+        return (
+            f"{truncated:.0%} of the responses are truncated at {config.max_new_tokens} tokens; raise --max-new-tokens"
+        )
     if unboxed >= 0.5 and config.grader == "math":
-        return f"{unboxed:.0%} of the responses have no \\boxed{{}} answer; try --response-prefix or --grader math-verify"
+        return (
+            f"{unboxed:.0%} of the responses have no \\boxed{{}} answer; try --response-prefix or --grader math-verify"
+        )
     return "no response is right, so the problems are too hard; use easier ones, more --rollouts or a stronger model"

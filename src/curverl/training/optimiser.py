@@ -20,18 +20,13 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     done = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)
-    return (
-        config.lr
-        * {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.lr_decay]
-    )
+    return config.lr * {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.lr_decay]
 
 
 class Optimiser:
     def __init__(self, model: Any, config: TrainConfig, team: Team) -> None:
         self.config, self.team = config, team
-        self.names = {
-            parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad
-        }
+        self.names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
         options: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}
         self.whole: Any
         if team.size == 1:
@@ -69,6 +64,4 @@ class Optimiser:
                 for stored in file.keys():  # noqa: SIM118
                     name, _, key = stored.rpartition("/")
                     if name in ours:
-                        self.local.state[ours[name]][key] = file.get_tensor(stored).to(
-                            ours[name].device, copy=True
-                        )
+                        self.local.state[ours[name]][key] = file.get_tensor(stored).to(ours[name].device, copy=True)

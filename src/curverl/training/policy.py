@@ -69,17 +69,13 @@ class Policy:
             for g, r in zip(group.members, group.rewards, strict=True)
             if not math.isnan(r)
         ]
-        denominator = (
-            sum(lengths) if config.loss_norm == "tokens" else len(lengths) * (config.max_new_tokens or 0)
-        )
+        denominator = sum(lengths) if config.loss_norm == "tokens" else len(lengths) * (config.max_new_tokens or 0)
         objective = Objective(max(denominator, 1), config.kl, config.entropy_bonus)
         work = share_of(distinct_work(groups, advantages_BN, objective.needs_every_rollout), self.team)
         tokens, gap, kl = (
             sum(column) for column in zip(*self.team.each(lambda: self._run(work, objective)), strict=True)
         )
-        return Pass(
-            int(tokens), gap / tokens if tokens else None, kl / max(sum(lengths), 1) if config.kl else None
-        )
+        return Pass(int(tokens), gap / tokens if tokens else None, kl / max(sum(lengths), 1) if config.kl else None)
 
     def _run(self, work: list[Branches], objective: Objective) -> tuple[float, float, float]:
         engine, temperature = self.engine, self.config.temperature

@@ -29,12 +29,13 @@ def find_step(config: TrainConfig, run: Run, data: Dataset) -> int:
     if not run.has_begun:
         return 0
     before = TrainConfig.load(run.path / "config.toml").flat() | {"data": run.manifest().get("data")}
-    now = {
-        key: value for key, value in config.flat().items() if key not in _FREE and not key.startswith("eval.")
-    }
+    now = {key: value for key, value in config.flat().items() if key not in _FREE and not key.startswith("eval.")}
     run.refuse_changes(before, now | {"data": data.fingerprint()})
-    if (step := run.newest_intact()) > config.steps:
+    if (finished := run.manifest().get("model_step")) and not any(run.path.glob("checkpoints/step-*")):
         raise UserError(
-            f"{run.path} is already at step {step}; give --steps {step} or more, or another --out"
+            f"{run.path} finished at step {finished}, and its checkpoints are gone; "
+            f"to train on, give --model {run.path} and another --out"
         )
+    if (step := run.newest_intact()) > config.steps:
+        raise UserError(f"{run.path} is already at step {step}; give --steps {step} or more, or another --out")
     return step

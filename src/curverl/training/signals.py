@@ -17,9 +17,7 @@ class Signals:
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
@@ -42,6 +40,4 @@ class Signals:
 
     def _stop(self, number: int) -> None:
         self._holding = True  # A second signal must not break off the save.
-        raise Stopped(
-            f"stopped by {signal.Signals(number).name}; the same command goes on from here", 128 + number
-        )
+        raise Stopped(f"stopped by {signal.Signals(number).name}; the same command goes on from here", 128 + number)

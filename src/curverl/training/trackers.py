@@ -23,18 +23,18 @@ def _tensorboard(config: TrainConfig, first_step: int, run_id: str) -> _Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(str(Path(config.out) / "tensorboard"), purge_step=first_step)
-    return _Tracker(
-        lambda step, values: [writer.add_scalar(key, value, step) for key, value in values.items()],
-        writer.close,
-    )
+
+    def write(step: int, values: dict[str, float]) -> None:
+        for key, value in values.items():
+            writer.add_scalar(key, value, step)
+
+    return _Tracker(write, writer.close)
 
 
 def _wandb(config: TrainConfig, first_step: int, run_id: str) -> _Tracker:
     import wandb
 
-    run = wandb.init(
-        dir=config.out, id=run_id, name=Path(config.out).name, config=config.flat(), resume="allow"
-    )
+    run = wandb.init(dir=config.out, id=run_id, name=Path(config.out).name, config=config.flat(), resume="allow")
     # Our own axis, since wandb's cannot go back when a resume repeats a step.
     run.define_metric("*", step_metric="step")
     return _Tracker(lambda step, values: run.log(values | {"step": step}), run.finish)
@@ -45,9 +45,7 @@ class Trackers:
         self._open: dict[str, _Tracker] = {}
         for name in config.tracker if active else ():
             with self._tolerating(name):
-                self._open[name] = {"tensorboard": _tensorboard, "wandb": _wandb}[name](
-                    config, first_step, run_id
-                )
+                self._open[name] = {"tensorboard": _tensorboard, "wandb": _wandb}[name](config, first_step, run_id)
 
     def write(self, step: int, row: Row, prefix: str = "") -> None:
         for name, tracker in list(self._open.items()):
@@ -66,6 +64,4 @@ class Trackers:
         except Exception as error:
             self._open.pop(name, None)
             hint = f"; `pip install {name}` provides it" if isinstance(error, ImportError) else ""
-            log.warning(
-                "The tracker %s failed, and the run goes on without it (%s)%s", name, describe(error), hint
-            )
+            log.warning("The tracker %s failed, and the run goes on without it (%s)%s", name, describe(error), hint)

@@ -59,9 +59,7 @@ class Trainer:
                     if self.evaluations:
                         self.evaluations.during(self.step)
                     row = self._train_step(self.step + 1)
-                    advance(
-                        f"reward {row['reward'] or 0:.3f}, {row['useful_groups']:.0%} of groups with a gradient"
-                    )
+                    advance(f"reward {row['reward'] or 0:.3f}, {row['useful_groups']:.0%} of groups with a gradient")
             except (Stopped, UserError) as error:
                 if self._is_whole and getattr(error, "exit_code", None) != 1:
                     self._save()
@@ -75,9 +73,7 @@ class Trainer:
         with watch.phase("sample"):
             groups = self.collector.collect(step)
         rewards_BN = np.array([group.rewards for group in groups])
-        preview = self.selector.advance(
-            np.array([group.number for group in groups]), rewards_BN, ~np.isnan(rewards_BN)
-        )
+        preview = self.selector.advance(np.array([group.number for group in groups]), rewards_BN, ~np.isnan(rewards_BN))
         with watch.phase("gradient"):
             gradient = self.policy.backward(groups, preview.advantages)
         with self._signals.held():
@@ -125,9 +121,7 @@ class Trainer:
         if self._broken:
             log.warning("Step %d: the gradient is not finite, so the weights stay as they were", self.step)
         if self._broken >= _BROKEN_STEPS:
-            self._is_whole = (
-                False  # These weights may be the cause, so they must not push out a good checkpoint.
-            )
+            self._is_whole = False  # These weights may be the cause, so they must not push out a good checkpoint.
             raise UserError(
                 f"the gradient was not finite for {self._broken} steps in a row; the checkpoints are as they were. "
                 "Start from one of them with a lower --lr, or with --precision fp32"

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -44,7 +43,7 @@ class Estimator:
         binarize: bool = False,
         **options: Any,
     ) -> None:
-        if not isinstance(window, Integral) or isinstance(window, bool) or window < 0:
+        if not isinstance(window, int | np.integer) or isinstance(window, bool) or window < 0:
             raise UserError(f"window must be a whole number of steps from 0, not {window!r}")
         if not isinstance(binarize, bool):
             raise UserError(f"binarize must be true or false, not {binarize!r}")
@@ -83,9 +82,7 @@ class Estimator:
     def _identity(self) -> dict[str, Any]:
         return {"rule": self._rule._name, "reference": self._rule._reference, "window": self._window}
 
-    def _advance(
-        self, rewards: Any, groups: Any = None, mask: Any = None, shares: Floats | None = None
-    ) -> Preview:
+    def _advance(self, rewards: Any, groups: Any = None, mask: Any = None, shares: Floats | None = None) -> Preview:
         """`shares` says how much each group counts in the window, if not equally."""
         batch = gather(rewards, groups, mask, self._binarize)
         preview, rates = self._preview(batch, rewards), batch.groups.inner_rates
@@ -98,9 +95,7 @@ class Estimator:
     def _preview(self, batch: Batch, rewards: Any) -> Preview:
         groups, weights = batch.groups, self._weights(batch.groups)
         advantages: Any = weights[batch.group_of_row] * batch.centred
-        if (
-            self._rule._push and groups.useful.any()
-        ):  # With no success in sight, the push would be noise alone.
+        if self._rule._push and groups.useful.any():  # With no success in sight, the push would be noise alone.
             pushes = self._rule._push * (groups.rates == 0) / np.maximum(groups.sizes, 1)
             advantages -= pushes[batch.group_of_row] * batch.valid
         if is_tensor(rewards):
@@ -109,9 +104,7 @@ class Estimator:
 
     def _check_rollouts(self, rollouts: int) -> None:
         if rollouts < (needed := self._rule._min_rollouts):
-            raise UserError(
-                f"the rule {self._rule._name} needs at least {needed} rollouts a prompt, not {rollouts}"
-            )
+            raise UserError(f"the rule {self._rule._name} needs at least {needed} rollouts a prompt, not {rollouts}")
 
     def _weights(self, groups: Groups) -> Floats:
         weights = np.zeros(len(groups.rates))

@@ -31,9 +31,7 @@ class Evidence:
         prior = np.full(len(passes), (passes.sum() + 0.5) / (rollouts.sum() + 1))
         if self.kernel:
             prior = (self.kernel.pool(passes) + prior) / (self.kernel.pool(rollouts) + 1)
-        return passes + _PRIOR_ROLLOUTS * prior, np.maximum(rollouts - passes, 0) + _PRIOR_ROLLOUTS * (
-            1 - prior
-        )
+        return passes + _PRIOR_ROLLOUTS * prior, np.maximum(rollouts - passes, 0) + _PRIOR_ROLLOUTS * (1 - prior)
 
     def rates(self) -> Floats:
         a, b = self.beliefs()

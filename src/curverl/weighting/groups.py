@@ -56,9 +56,8 @@ def bins(rates: Floats, rollouts: int) -> Ints:
 def evenly_by_mass(masses: Floats, count: int, offset: float = 0.5) -> Ints:
     """Systematic sampling: `count` positions, each about as often as its share of the mass asks."""
     ends = masses.cumsum()
-    return np.searchsorted(ends, (np.arange(count) + offset) / count * ends[-1], side="right").clip(
-        max=len(ends) - 1
-    )
+    places: Ints = np.searchsorted(ends, (np.arange(count) + offset) / count * ends[-1], side="right")
+    return np.minimum(places, len(ends) - 1)
 
 
 def is_tensor(value: object) -> bool:

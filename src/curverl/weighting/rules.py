@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ def entropic(eta: float) -> Rule:
 
 def passk(k: int) -> Rule:
     """k N / (N - 1) C(N - c - 1, k - 1) / C(N - 2, k - 1). A group that shrank to N <= k uses k = N - 1."""
-    if not isinstance(k, Integral) or isinstance(k, bool) or k < 1:
+    if not isinstance(k, int | np.integer) or isinstance(k, bool) or k < 1:
         raise UserError(f"the option k must be a whole number from 1, not {k!r}")
 
     def weigh(groups: Groups, _: Reference) -> Floats:
@@ -110,9 +110,7 @@ def passk(k: int) -> Rule:
     return Rule(weigh, lambda p: k * (1 - p) ** (k - 1), _min_rollouts=k + 1)
 
 
-def curverl(
-    reference: str = "histogram", distortion: str | Function = "log", alpha: float | None = None
-) -> Rule:
+def curverl(reference: str = "histogram", distortion: str | Function = "log", alpha: float | None = None) -> Rule:
     if not isinstance(reference, str) or reference not in REFERENCES:
         raise UserError(f"unknown reference {reference!r}; {suggest(str(reference), REFERENCES)}")
     distort = make_distortion(distortion, None if alpha is None else _number("alpha", alpha))
@@ -169,15 +167,11 @@ def make_rule(rule: str | Rule | Function, options: Mapping[str, Any]) -> Rule:
     known = option_names(rule)
     for option in options.keys() - known:
         hint = suggest(option, known) if known else "it takes none"
-        raise UserError(
-            f"the rule {rule if isinstance(rule, str) else 'given'} has no option {option!r}; {hint}"
-        )
+        raise UserError(f"the rule {rule if isinstance(rule, str) else 'given'} has no option {option!r}; {hint}")
     if isinstance(rule, str) and rule in RULES:
         for name, parameter in inspect.signature(RULES[rule]).parameters.items():
             if parameter.default is parameter.empty and name not in options:
-                raise UserError(
-                    f"the rule {rule} needs the option {name} (a flag: --rule-options {name}=...)"
-                )
+                raise UserError(f"the rule {rule} needs the option {name} (a flag: --rule-options {name}=...)")
         return replace(RULES[rule](**options), _name=rule)
     found = usercode.load(rule) if isinstance(rule, str) else rule
     if not isinstance(found, Rule) and not callable(found):

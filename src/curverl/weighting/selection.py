@@ -28,9 +28,7 @@ class Drawing:
 class Selector:
     """A step is any number of `draw`s and then one `advance`."""
 
-    def __init__(
-        self, estimator: Estimator, prompts: int, rollouts: int, seed: int, drawing: Drawing
-    ) -> None:
+    def __init__(self, estimator: Estimator, prompts: int, rollouts: int, seed: int, drawing: Drawing) -> None:
         self.estimator, self.drawing = estimator, drawing
         self._prompts, self._rollouts, self._seed = prompts, rollouts, seed
         remembers = drawing.by_weight or drawing.curriculum_steps or drawing.kernel
@@ -43,9 +41,7 @@ class Selector:
         if not (self.drawing.by_weight or self._steps < self.drawing.curriculum_steps):
             # The epochs lie end to end, so no prompt is left out at an epoch's end.
             epochs, places = np.divmod(np.arange(start, start + count), self._prompts)
-            orders = [
-                self._random(0, e).permutation(self._prompts)[places[epochs == e]] for e in np.unique(epochs)
-            ]
+            orders = [self._random(0, e).permutation(self._prompts)[places[epochs == e]] for e in np.unique(epochs)]
             return np.concatenate(orders)
         if self._chances is None:
             self._chances = self._by_weight() if self.drawing.by_weight else self._easiest()
@@ -70,9 +66,7 @@ class Selector:
                 )
             self._evidence.record(prompts, preview)
         self._steps, self._chances = self._steps + 1, None
-        return replace(
-            preview, weights=preview.weights * factors, advantages=preview.advantages * factors[:, None]
-        )
+        return replace(preview, weights=preview.weights * factors, advantages=preview.advantages * factors[:, None])
 
     def _by_weight(self) -> Floats:
         """d0 times the weight that a prompt's next group can expect, which is 0 if it has no gradient."""

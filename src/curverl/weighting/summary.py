@@ -20,12 +20,8 @@ def summarise(preview: Preview, rollouts: int | None = None) -> dict[str, Any]:
         "useful_groups": int(useful.sum()) / groups,
         "zero_weight_groups": int((weights == 0).sum()) / groups,
         "weight_collapse": weight_collapse(weights) if weights.any() else None,
-        "pass_rate_histogram": np.bincount(
-            bins(preview.rates[graded], rollouts), minlength=rollouts + 1
-        ).tolist(),
-        "weights": [
-            float(total / count) if count else None for total, count in zip(totals, counts, strict=True)
-        ],
+        "pass_rate_histogram": np.bincount(bins(preview.rates[graded], rollouts), minlength=rollouts + 1).tolist(),
+        "weights": [float(total / count) if count else None for total, count in zip(totals, counts, strict=True)],
     }
 
 
@@ -33,9 +29,5 @@ def scalars(row: dict[str, Any], prefix: str = "") -> dict[str, float]:
     """For trackers, which take numbers: a list becomes one series an entry, and None is left out."""
     flat: dict[str, Any] = {}
     for key, value in row.items():
-        flat |= (
-            {f"{key}/{i}": entry for i, entry in enumerate(value)}
-            if isinstance(value, list)
-            else {key: value}
-        )
+        flat |= {f"{key}/{i}": entry for i, entry in enumerate(value)} if isinstance(value, list) else {key: value}
     return {prefix + key: float(value) for key, value in flat.items() if isinstance(value, int | float)}

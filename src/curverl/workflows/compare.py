@@ -28,9 +28,7 @@ def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, 
     if not recipe.eval.data:
         raise UserError("compare needs problems to evaluate on; give --eval-data, or `data` under [eval]")
     if len(set(rules)) < max(len(rules), 2) or seeds < 1:
-        raise UserError(
-            "--rules needs two or more different rules, such as curverl,grpo, and --seeds at least 1"
-        )
+        raise UserError("--rules needs two or more different rules, such as curverl,grpo, and --seeds at least 1")
     if unused := recipe.rule_options.keys() - {option for rule in rules for option in option_names(rule)}:
         raise UserError(f"none of --rules takes the option {min(unused)!r}; remove it from --rule-options")
     folder = Folder(Path(recipe.out))
@@ -53,9 +51,7 @@ def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, 
 
 
 def _member(recipe: TrainConfig, rule: str, offset: int) -> TrainConfig:
-    name = (
-        re.sub(r"[^\w-]+", "-", Path(rule).name.replace(".py:", "-")) if usercode.is_reference(rule) else rule
-    )
+    name = re.sub(r"[^\w-]+", "-", Path(rule).name.replace(".py:", "-")) if usercode.is_reference(rule) else rule
     options = {key: value for key, value in recipe.rule_options.items() if key in option_names(rule)}
     seed, out = recipe.seed + offset, Path(recipe.out)
     changes = {"rule": rule, "rule_options": options, "seed": seed, "out": out / f"{name}-seed{seed}"}
@@ -67,9 +63,7 @@ def _conclude(out: Path, runs: dict[str, list[Path]]) -> dict[str, Any]:
     first = next(iter(runs.values()))
     n = min(fewest_samples(one) for own in tallies.values() for one in own)
     asked = [name for name in jsonl.read_json(first[0] / "after" / "eval.json") if name.startswith("pass@")]
-    figures = list(
-        dict.fromkeys(["pass@1", f"pass@{min(int(asked[-1][5:]), n)}", f"majority@{n}", "never_solved"])
-    )
+    figures = list(dict.fromkeys(["pass@1", f"pass@{min(int(asked[-1][5:]), n)}", f"majority@{n}", "never_solved"]))
     # rule, figure -> for each benchmark, the shape (seeds, problems)
     scores = {
         (rule, figure): [np.array([per_problem(figure, one[name]) for one in own]) for name in sorted(own[0])]
@@ -79,15 +73,10 @@ def _conclude(out: Path, runs: dict[str, list[Path]]) -> dict[str, Any]:
     differences = []
     for rule, other in combinations(runs, 2):
         for figure in figures:
-            mean = paired_mean(
-                [a - b for a, b in zip(scores[rule, figure], scores[other, figure], strict=True)]
-            )
+            mean = paired_mean([a - b for a, b in zip(scores[rule, figure], scores[other, figure], strict=True)])
             verdict = "higher" if mean["low"] > 0 else "lower" if mean["high"] < 0 else "no difference shown"
             differences.append({"rule": rule, "against": other, "figure": figure, **mean, "verdict": verdict})
-    means = {
-        rule: {f: float(np.mean([table.mean() for table in scores[rule, f]])) for f in figures}
-        for rule in runs
-    }
+    means = {rule: {f: float(np.mean([table.mean() for table in scores[rule, f]])) for f in figures} for rule in runs}
     result = {"seeds": len(first), "means": means, "differences": differences}
     files.write_json(out / "compare.json", result)
     write_report([run for own in runs.values() for run in own], out / "report.html")

@@ -35,6 +35,4 @@ def demo(out: Path) -> dict[str, Outcome]:
 def _outcome(folder: Path) -> Outcome:
     rows = [row for _, row in jsonl.read(folder / "samples.jsonl")]
     formed = [row["reward"] for row in rows if re.search(r"\{\s*-?\d+\s*\}$", row["completion"])]
-    return Outcome(
-        jsonl.read_json(folder / "eval.json"), len(formed) / len(rows), sum(formed) / max(len(formed), 1)
-    )
+    return Outcome(jsonl.read_json(folder / "eval.json"), len(formed) / len(rows), sum(formed) / max(len(formed), 1))

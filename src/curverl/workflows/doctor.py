@@ -9,7 +9,10 @@ from typing import NamedTuple
 from curverl.integrations import SUPPORTED, is_supported
 
 # Each runs in a process of its own, so that a broken library cannot take the report down with it.
-_TORCH = "import torch; print(torch.cuda.device_count(), 'GPUs' if torch.cuda.is_available() else 'GPUs, so training runs on the CPU')"
+_TORCH = (
+    "import torch; print(torch.cuda.device_count(), 'GPUs' if torch.cuda.is_available() else 'GPUs, "
+    "so training runs on the CPU')"
+)
 _TRL = "import curverl.integrations.trl; print('CurveRLTrainer imports')"
 _VERL = """
 import sys, verl
@@ -36,10 +39,9 @@ def examine() -> Iterator[Finding]:
             yield Finding(library, library == "torch", "not installed")
             continue
         result = subprocess.run([sys.executable, "-P", "-c", check], capture_output=True, text=True)
-        said = (
-            (result.stderr if result.returncode else result.stdout).strip().splitlines()
-            or ["its import crashed"]
-        )[-1]
+        said = ((result.stderr if result.returncode else result.stdout).strip().splitlines() or ["its import crashed"])[
+            -1
+        ]
         supported = library not in SUPPORTED or is_supported(library)
         support = (
             ""

@@ -35,9 +35,7 @@ def read_history(path: Path, rollouts: int | None) -> tuple[list[Floats], int]:
     """Each step's pass rates, and N."""
     if path.is_dir():
         if not (Run(path).kind == "run" and (rows := Run(path).rows("metrics.jsonl"))):
-            raise UserError(
-                f"{path} is not a run folder with a finished step; give one, or a file of pass rates"
-            )
+            raise UserError(f"{path} is not a run folder with a finished step; give one, or a file of pass rates")
         counts = [row["pass_rate_histogram"] for row in rows]
         return [np.repeat(np.linspace(0, 1, len(own)), own) for own in counts], rollouts or len(counts[0]) - 1
     steps = _json_steps(path) if path.suffix.lower() == ".json" else _table_steps(path)
@@ -52,9 +50,7 @@ def _rate(value: Any, where: str) -> float:
             return float(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise UserError(
-        f"{where}: {excerpt(value)} is not a pass rate; write a fraction from 0 to 1, such as 0.25"
-    )
+    raise UserError(f"{where}: {excerpt(value)} is not a pass rate; write a fraction from 0 to 1, such as 0.25")
 
 
 def _json_steps(path: Path) -> list[list[float]]:
@@ -95,13 +91,9 @@ def weigh_history(
     passes = [np.rint(rates * rollouts).astype(np.intp) for rates in steps]
     counts, results = np.concatenate(passes), {}
     if not (useful := (counts > 0) & (counts < rollouts)).any():
-        raise UserError(
-            f"at {rollouts} rollouts every pass rate here is 0 or 1, so no prompt has a gradient to weigh"
-        )
+        raise UserError(f"at {rollouts} rollouts every pass rate here is 0 or 1, so no prompt has a gradient to weigh")
     for rule in rules:
-        estimator = Estimator(
-            rule, window, **{key: options[key] for key in option_names(rule) if key in options}
-        )
+        estimator = Estimator(rule, window, **{key: options[key] for key in option_names(rule) if key in options})
         by_step = [estimator._advance(np.arange(rollouts) < own[:, None]).weights for own in passes]
         weights = np.concatenate(by_step)
         totals, prompts = (

@@ -50,9 +50,9 @@ def advantage_step(trainer, rewards, name):
     from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
     from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 
-    places = [
-        (g, s, o) for g, s in np.ndindex(rewards.shape) if (g, s) != (0, 0) for o in range(1 + (s % 3 == 0))
-    ][::-1]
+    places = [(g, s, o) for g, s in np.ndindex(rewards.shape) if (g, s) != (0, 0) for o in range(1 + (s % 3 == 0))][
+        ::-1
+    ]
     keys, rows = [f"{name}{g}_{s}_{o}" for g, s, o in places], []
     for g, s, _ in places:
         ones = torch.ones(2 + s, dtype=torch.long)
@@ -88,19 +88,13 @@ def check(folder, mode, rule):
     assert trainer.trainer_mode == mode
     mask = np.arange(48).reshape(6, 8) > 0
     for step in 1, 2, 3:
-        parts = random.random((trainer.parameter_sync_step, 6, 8)) < random.random(
-            (trainer.parameter_sync_step, 6, 1)
-        )
+        parts = random.random((trainer.parameter_sync_step, 6, 8)) < random.random((trainer.parameter_sync_step, 6, 1))
         for trainer.local_trigger_step, rewards in enumerate(parts):
-            found, metrics = advantage_step(
-                trainer, rewards, f"{mode}-{rule}-{step}-{trainer.local_trigger_step}-"
-            )
+            found, metrics = advantage_step(trainer, rewards, f"{mode}-{rule}-{step}-{trainer.local_trigger_step}-")
             expected = plain.preview(rewards, mask=mask).advantages
             assert all(abs(value - expected[g, s]) < 1e-5 for (g, s, _), value in found.items()), (mode, step)
         plain.step(np.concatenate(parts), mask=np.tile(mask, (len(parts), 1)))
-        counted = sum(
-            value for key, value in metrics.items() if key.startswith("curverl/pass_rate_histogram/")
-        )
+        counted = sum(value for key, value in metrics.items() if key.startswith("curverl/pass_rate_histogram/"))
         assert counted == (0 if rule == "grpo" else 6 * len(parts))
         assert any(key.startswith("curverl/weights/") for key in metrics) == (rule != "grpo")
         if step == 2:

@@ -51,9 +51,7 @@ def test_called_alone_it_keeps_its_window_and_matches_the_reference_code(caplog)
             name="ppo_trainer",
         ).algorithm
         for step in case["steps"]:
-            assert advantages(step["rewards"], step["groups"], algorithm) == pytest.approx(
-                step["advantages"], abs=1e-5
-            )
+            assert advantages(step["rewards"], step["groups"], algorithm) == pytest.approx(step["advantages"], abs=1e-5)
     assert "does NOT save the window" in caplog.text
 
 
@@ -67,9 +65,10 @@ def test_padding_is_no_group_and_a_shrunken_group_is_one():
 
 def test_options_and_a_users_rule_come_through_hydra(tmp_path):
     (tmp_path / "rules.py").write_text("def steep(p):\n    return p**-2\n")
-    assert advantages(
-        [1, 0], ["a", "a"], compose(f"+algorithm.curverl_rule={tmp_path}/rules.py:steep").algorithm
-    ) == [2, -2]
+    assert advantages([1, 0], ["a", "a"], compose(f"+algorithm.curverl_rule={tmp_path}/rules.py:steep").algorithm) == [
+        2,
+        -2,
+    ]
     algorithm = compose("algorithm.adv_estimator=passk", "+algorithm.curverl_options.k=1").algorithm
     assert advantages([1, 0], ["a", "a"], algorithm) == [1, -1]
 

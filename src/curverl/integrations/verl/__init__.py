@@ -19,7 +19,5 @@ def compute_score(
     """For `reward.custom_reward_function`. `grader` comes from its `reward_kwargs`."""
     verdict = shared_grader(grader).submit(solution_str, ground_truth, row=extra_info).result()
     if verdict.reward is None:  # verl cannot leave a sample out, and 0 would pass for a wrong answer.
-        raise UserError(
-            f"the grader failed on the problem with the gold {excerpt(ground_truth)}: {verdict.failure}"
-        )
+        raise UserError(f"the grader failed on the problem with the gold {excerpt(ground_truth)}: {verdict.failure}")
     return {"score": verdict.reward, "acc": float(verdict.reward == 1), "timed_out": float(verdict.timed_out)}

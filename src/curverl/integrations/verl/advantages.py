@@ -30,9 +30,7 @@ def estimator_arguments(rule: str, algorithm: Any) -> dict[str, Any]:
         )
     options = setting("curverl_options", {})
     if not isinstance(options, Mapping) or options.keys() & {"rule", "window"}:
-        raise UserError(
-            "algorithm.curverl_options holds the rule's own options, as in +algorithm.curverl_options.k=3"
-        )
+        raise UserError("algorithm.curverl_options holds the rule's own options, as in +algorithm.curverl_options.k=3")
     return {"rule": setting("curverl_rule", rule), "window": setting("curverl_pool_num", 10), **options}
 
 

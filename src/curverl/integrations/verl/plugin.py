@@ -27,7 +27,10 @@ def _extend_trainers(module: Any) -> None:
 def status() -> str:
     from verl.trainer.ppo.v1 import trainer_base
 
-    return f"the plug-in loaded, with {', '.join(ADDED)}; the window is saved by the trainers {', '.join(trainer_base.TRAINER_REGISTRY)}"
+    return (
+        f"the plug-in loaded, with {', '.join(ADDED)}; "
+        f"the window is saved by the trainers {', '.join(trainer_base.TRAINER_REGISTRY)}"
+    )
 
 
 for _name, _rule in ADDED.items():

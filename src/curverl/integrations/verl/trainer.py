@@ -22,9 +22,7 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
         def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
             self.curverl: advantages.Stepper | None = None
             if rule := rules.get(config.algorithm.adv_estimator):
-                self.curverl = advantages.Stepper(
-                    Estimator(**advantages.estimator_arguments(rule, config.algorithm))
-                )
+                self.curverl = advantages.Stepper(Estimator(**advantages.estimator_arguments(rule, config.algorithm)))
                 self.curverl.estimator._check_rollouts(config.actor_rollout_ref.rollout.n)
             super().__init__(config, *args, **kwargs)
 
@@ -40,9 +38,7 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
                 advantages.current.reset(token)
             if self.curverl.ends_step and self.curverl.finished:
                 metrics.update(
-                    scalars(
-                        summarise(self.curverl.finished, self.config.actor_rollout_ref.rollout.n), "curverl/"
-                    )
+                    scalars(summarise(self.curverl.finished, self.config.actor_rollout_ref.rollout.n), "curverl/")
                 )
             return batch
 
@@ -56,11 +52,7 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
             if not (self.curverl and self.global_steps):
                 return
             settings = self.config.trainer
-            folder = (
-                Path(settings.resume_from_path)
-                if settings.resume_mode == "resume_path"
-                else self._step_folder()
-            )
+            folder = Path(settings.resume_from_path) if settings.resume_mode == "resume_path" else self._step_folder()
             if (folder / STATE_FILE).exists():
                 self.curverl.estimator.load_state_dict(jsonl.read_json(folder / STATE_FILE))
             elif self.curverl.estimator._window:
