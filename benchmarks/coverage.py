@@ -20,10 +20,7 @@ SHAPES = {
 def coverage(shape, k, trials, benchmarks=1):
     """The share of intervals that hold the population's pass@k, and their mean width."""
     (a, b), random = SHAPES[shape], np.random.default_rng(0)
-    truth, scores = (
-        1 - np.exp(betaln(a, b + k) - betaln(a, b)),
-        np.array([pass_at_k(64, c, k) for c in range(65)]),
-    )
+    truth, scores = (1 - np.exp(betaln(a, b + k) - betaln(a, b)), np.array([pass_at_k(64, c, k) for c in range(65)]))
     figures = [
         mean_of_benchmarks(scores[random.binomial(64, random.beta(a, b, (benchmarks, 30)))]) for _ in range(trials)
     ]
@@ -46,13 +43,6 @@ if __name__ == "__main__":
     print("| pass rates | pass@1 | pass@8 | pass@64 | pass@1, mean of 5 benchmarks |\n|---|---|---|---|---|")
     for shape, beta in SHAPES.items():
         cells = [coverage(shape, k, 4000, benchmarks) for k, benchmarks in [(1, 1), (8, 1), (64, 1), (1, 5)]]
-        print(
-            f"| {shape}, Beta{beta} |",
-            " | ".join(f"{held:.1%} ({100 * width:.0f})" for held, width in cells),
-            "|",
-        )
+        print(f"| {shape}, Beta{beta} |", " | ".join(f"{held:.1%} ({100 * width:.0f})" for held, width in cells), "|")
     for seeds in 3, 5:
-        print(
-            f"Paired, {seeds} seeds:",
-            *(f"{paired_coverage(seeds, noise, 4000):.1%}" for noise in (0, 0.02, 0.05)),
-        )
+        print(f"Paired, {seeds} seeds:", *(f"{paired_coverage(seeds, noise, 4000):.1%}" for noise in (0, 0.02, 0.05)))

@@ -34,12 +34,7 @@ if __name__ == "__main__":
     )
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[precision])
     prompts, _ = fit_prompts(
-        dataset.load(sys.argv[1], config),
-        config,
-        AutoTokenizer.from_pretrained(MODEL),
-        None,
-        None,
-        NEW_TOKENS,
+        dataset.load(sys.argv[1], config), config, AutoTokenizer.from_pretrained(MODEL), None, None, NEW_TOKENS
     )
     sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0}
     plain.generate(model, [prompts[0].tokens], 2, **sampling)

@@ -43,14 +43,9 @@ def check_equivalence(device):
 
 def our_step(engine, prompts, new_tokens):
     rollouts = sample(
-        engine,
-        Decoding(new_tokens),
-        [Request(prompt, (slot,), range(ROLLOUTS)) for slot, prompt in enumerate(prompts)],
+        engine, Decoding(new_tokens), [Request(prompt, (slot,), range(ROLLOUTS)) for slot, prompt in enumerate(prompts)]
     )
-    groups, tokens = (
-        [Branches(prompt, []) for prompt in prompts],
-        sum(len(rollout.tokens) for rollout in rollouts),
-    )
+    groups, tokens = ([Branches(prompt, []) for prompt in prompts], sum(len(rollout.tokens) for rollout in rollouts))
     for rollout in rollouts:
         groups[rollout.request].completions.append(Completion(rollout.tokens, rollout.index % 2 - 0.5, 1))
     engine.run(groups, 1.0, Objective(tokens))

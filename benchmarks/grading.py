@@ -10,8 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.common import plain_math_verify, timed
-from curverl import grade
-from curverl.evaluation.samples import read_samples
+from curverl import grade, jsonl
 from curverl.grading.graders import Grader, alternatives
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
@@ -43,8 +42,16 @@ def golds(sources):
         print(f"| {Path(source).name} |", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def completions(path):
+    """From a samples file, or from one with each problem's `all_answers` already extracted."""
+    rows = [row for _, row in jsonl.read(path)]
+    if "all_answers" not in rows[0]:
+        return [(row["completion"], row["gold"]) for row in rows]
+    return [(f"So $\\boxed{{{answer}}}$.", row["gold_answer"]) for row in rows for answer, _ in row["all_answers"]]
+
+
 def speed(paths):
-    cases = [(sample.completion, sample.gold) for sample in read_samples([Path(path) for path in paths])]
+    cases = [case for path in paths for case in completions(Path(path))]
     with Grader() as grader:
         for warming in [grader.submit(f"\\boxed{{\\sqrt{{{n}}}}}", "x") for n in range(32)]:
             warming.result()

@@ -18,8 +18,7 @@ if __name__ == "__main__":
         rewards[:, -1] = (torch.rand(prompts, rollouts) < torch.rand(prompts, 1)).flatten()
         uids = np.repeat(np.array([str(uuid.uuid4()) for _ in range(prompts)], dtype=object), rollouts)
         data = DataProto.from_dict(
-            {"token_level_rewards": rewards, "response_mask": torch.ones_like(rewards, dtype=torch.long)},
-            {"uid": uids},
+            {"token_level_rewards": rewards, "response_mask": torch.ones_like(rewards, dtype=torch.long)}, {"uid": uids}
         )
         theirs, ours = (fastest(partial(compute_advantage, data, rule, config={}), 5) for rule in ("grpo", "curverl"))
         print(

@@ -100,11 +100,7 @@ def nothing(folder):
 
 _MORE = {
     "p^-3": {"rule": f"{_RULES}:power_3"},
-    "prompt sampling and kernel, half the rollouts": {
-        "prompt_sampling": True,
-        "kernel": "policy",
-        "share": 0.5,
-    },
+    "prompt sampling and kernel, half the rollouts": {"prompt_sampling": True, "kernel": "policy", "share": 0.5},
 }
 _MORE |= plus(0, 1) | plus(0, 2) | plus(-0.5, 0) | plus(-0.5, 2) | plus(-1, 1) | plus(-0.25, 2)
 RUNG = Rung(RULES | OPTIONS | _MORE, (0.01, 0.02, 0.04, 0.08), range(100, 102), range(8), 300, nothing, run)

@@ -1,6 +1,6 @@
 """SmolLM2-135M on the built-in sums, from a start that was rewarded for the answer's format alone."""
 
-import re
+from pathlib import Path
 
 import curverl
 from curverl import files
@@ -9,10 +9,6 @@ from study.language import FORMAT, train_and_score
 from study.protocol import RULES, Rung
 
 _ASKING = {key: RECIPE[key] for key in ("response_prefix", "max_new_tokens")}
-
-
-def well_formed(completion, gold):
-    return bool(re.search(r"\{-?\d+\}$", completion))
 
 
 def prepare(folder):
@@ -28,7 +24,7 @@ def prepare(folder):
         tokenizer.save_pretrained(partial)
     training = {
         "data": "arithmetic",
-        "grader": f"{__file__}:well_formed",
+        "grader": f"{Path(__file__).with_name('graders.py')}:well_formed",
         "rule": "grpo",
         "prompts": 16,
         "steps": 5,
@@ -38,10 +34,7 @@ def prepare(folder):
 
 
 def run(folder, scratch, settings, split):
-    asking, training = (
-        _ASKING | {"model": folder / "start/model"},
-        settings | {"data": "arithmetic", "limit": 96, "prompts": 12},
-    )
+    asking, training = (_ASKING | {"model": folder / "start/model"}, settings | {"data": "arithmetic", "prompts": 8})
     return train_and_score(
         scratch, asking, training, {"data": f"arithmetic-{split}", "limit": 48 if split == "dev" else 96}
     )

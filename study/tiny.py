@@ -38,11 +38,7 @@ def prepare(folder):
 
     tokenizer = tiny.tokenizer(ALPHABET)
     model = tiny.model(
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=192,
-        num_key_value_heads=4,
-        initializer_range=0.05,
+        vocab_size=len(tokenizer), hidden_size=64, intermediate_size=192, num_key_value_heads=4, initializer_range=0.05
     )
     adamw, pass_rate = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.98)), 0
     while pass_rate < _PRETRAINED_TO:
@@ -67,12 +63,7 @@ def prepare(folder):
 
 
 def run(folder, scratch, settings, split):
-    asking = {
-        "model": folder / "start",
-        "response_prefix": "\\boxed{",
-        "max_new_tokens": 6,
-        "precision": "fp32",
-    }
+    asking = {"model": folder / "start", "response_prefix": "\\boxed{", "max_new_tokens": 6, "precision": "fp32"}
     training = (
         settings
         | {"data": folder / "train.jsonl", "prompts": 32}

@@ -8,12 +8,7 @@ from curverl import Estimator, theory
 from curverl.report.canvas import colour, draw
 
 P = np.linspace(0.02, 0.98, 97)
-RULES = {
-    "MaxRL": ("maxrl", {}),
-    "GRPO": ("grpo", {}),
-    "REINFORCE": ("reinforce", {}),
-    "pass@4": ("passk", {"k": 4}),
-}
+RULES = {"MaxRL": ("maxrl", {}), "GRPO": ("grpo", {}), "REINFORCE": ("reinforce", {}), "pass@4": ("passk", {"k": 4})}
 
 
 def of_each_rule(function, axes):

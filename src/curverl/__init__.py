@@ -17,17 +17,7 @@ if TYPE_CHECKING:
     from curverl.weighting.estimator import Estimator
     from curverl.weighting.rules import Rule
 
-__all__ = [
-    "Estimator",
-    "EvalConfig",
-    "Rule",
-    "TrainConfig",
-    "evaluate",
-    "grade",
-    "pass_at_k",
-    "theory",
-    "train",
-]
+__all__ = ["Estimator", "EvalConfig", "Rule", "TrainConfig", "evaluate", "grade", "pass_at_k", "theory", "train"]
 
 # Loaded on first use, so that grading workers start quickly and scoring never imports torch.
 _HOMES = {

@@ -94,32 +94,26 @@ def test_flags_override_a_recipe_key_by_key(tmp_path):
     text = '\ufeffmodel = "m"\r\ndata = "d"\r\nout = "o"\r\nlr = 1\r\n[eval]\r\ndata = "a"\r\ntemperature = 0.1\r\n'
     (tmp_path / "r.toml").write_text(text)
     config = TrainConfig.load(tmp_path / "r.toml", lr="2", eval_samples="3")
-    assert (
-        config.lr,
-        config.temperature,
-        config.eval.data,
-        config.eval.temperature,
-        config.eval.samples,
-    ) == (2, 1, ("a",), 0.1, 3)
+    assert (config.lr, config.temperature, config.eval.data, config.eval.temperature, config.eval.samples) == (
+        2,
+        1,
+        ("a",),
+        0.1,
+        3,
+    )
 
 
 def test_data_shows_what_will_be_trained_on_as_plain_text(cli, tmp_path, tiny_model):
     path = write_lines(
-        tmp_path / "a.jsonl",
-        [{"Question": "[red]\x1b[2J?", "answer": "a #### 4"}, {"Question": "b", "answer": ""}],
+        tmp_path / "a.jsonl", [{"Question": "[red]\x1b[2J?", "answer": "a #### 4"}, {"Question": "b", "answer": ""}]
     )
     out = cli("data", path, "--model", tiny_model).out
     assert all(part in out for part in ("Question", "1 row with no gold (line 2)", "[red]\\x1b[2J?\nPlease reason"))
-    assert json.loads(cli("data", path, "--json").out) == {
-        "problem_id": 0,
-        "problem": "[red]\x1b[2J?",
-        "gold": "4",
-    }
+    assert json.loads(cli("data", path, "--json").out) == {"problem_id": 0, "problem": "[red]\x1b[2J?", "gold": "4"}
 
 
 @pytest.mark.parametrize(
-    "variant",
-    [{}, {"model": "Qwen/Qwen3-4B-Base", "rule": "grpo"}, {"rule": "maxrl"}, {"window": 1}, {"window": 50}],
+    "variant", [{}, {"model": "Qwen/Qwen3-4B-Base", "rule": "grpo"}, {"rule": "maxrl"}, {"window": 1}, {"window": 50}]
 )
 def test_the_training_recipe_is_the_papers(variant):
     paper = {

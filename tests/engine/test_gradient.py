@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks import tiny
-from benchmarks.equivalence import engine_for, gradient_gap
+from benchmarks.equivalence import engine_for, gradient_gap, sampler_gap
 from curverl.engine import engine as engine_module
 
 
@@ -49,3 +49,11 @@ def test_out_of_memory_retries_smaller_without_counting_anything_twice(monkeypat
     monkeypatch.setattr(engine_module, "shared_prompt_pass", greedy)
     assert gradient_gap(engine) < 1e-4
     assert f"--train-budget {engine.train_budget}" in caplog.text
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_the_kernels_for_large_weights_give_the_same(monkeypatch, precision, tolerance):
+    monkeypatch.setattr("curverl.engine.kernels._WORTH_ONEDNN", 0)
+    engine = engine_for("qwen3", precision=precision)
+    assert engine.is_fast
+    assert max(gradient_gap(engine), sampler_gap(engine)) < tolerance

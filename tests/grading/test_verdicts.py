@@ -71,11 +71,7 @@ def test_the_last_complete_box_is_the_answer(completion, box):
 
 @pytest.mark.parametrize("gold", [["1/2", "7"], (0.5, 7), str([r"\frac12", "7"])])
 def test_any_alternative_is_accepted(gold):
-    assert [grade(rf"\boxed{{{answer}}}", gold) for answer in ("0.5", "7", "1/2, 7")] == [
-        True,
-        True,
-        False,
-    ]
+    assert [grade(rf"\boxed{{{answer}}}", gold) for answer in ("0.5", "7", "1/2, 7")] == [True, True, False]
 
 
 @pytest.mark.parametrize("gold", ["", " ", None, float("nan"), [], [""], "{}", r"\frac{", r"\boxed{}"])

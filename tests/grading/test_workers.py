@@ -60,12 +60,7 @@ def test_neither_answer_nor_gold_is_run_as_code(tmp_path):
 def test_the_papers_grader_is_plain_math_verify():
     from math_verify import parse, verify
 
-    cases = [
-        ("The answer is 4.", "4"),
-        (r"\boxed{4.5\times10^{33}}", "4.5e33"),
-        (r"$\frac12$", "0.5"),
-        ("5", "4"),
-    ]
+    cases = [("The answer is 4.", "4"), (r"\boxed{4.5\times10^{33}}", "4.5e33"), (r"$\frac12$", "0.5"), ("5", "4")]
     with grader("math-verify") as judge:
         ours = [judge.submit(*case).result().reward for case in cases]
     assert (

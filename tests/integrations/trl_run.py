@@ -27,11 +27,7 @@ class Recording(CurveRLTrainer):
         if is_training:
             rewards = self._all_rewards[:, 0].view(-1, self.num_generations).tolist()
             self.generations.append(
-                {
-                    "rewards": rewards,
-                    "own": output["advantages"].tolist(),
-                    "logged": list(self._logs["advantages"]),
-                }
+                {"rewards": rewards, "own": output["advantages"].tolist(), "logged": list(self._logs["advantages"])}
             )
         return output
 
@@ -48,12 +44,7 @@ def make(model, folder, config=(), kind=Recording, reward=low_digit, **arguments
     }  # fmt: skip
     data = Dataset.from_dict({"prompt": [f"What is {n}?" for n in range(64)], "answer": ["1"] * 64})
     return kind(
-        model,
-        reward,
-        GRPOConfig(str(folder), **settings | dict(config)),
-        data,
-        data.select(range(2)),
-        **arguments,
+        model, reward, GRPOConfig(str(folder), **settings | dict(config)), data, data.select(range(2)), **arguments
     )
 
 

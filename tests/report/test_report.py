@@ -60,11 +60,7 @@ def test_exports_keep_names_as_text(run, cli, tmp_path):
     assert cli("report", run, run / "evals/step-000002", "--out", tmp_path / "r.html", "--export", tmp_path).code == 0
     with (tmp_path / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert (rows[0]["model"], rows[0]["benchmark"], rows[1]["figure"]) == (
-        f"'{NAME} before",
-        f"'{NAME}",
-        "pass@8",
-    )
+    assert (rows[0]["model"], rows[0]["benchmark"], rows[1]["figure"]) == (f"'{NAME} before", f"'{NAME}", "pass@8")
     assert r"=a\_b\&c\%\$x\textasciicircum{}\{\textbar{}\textless{}i" in (tmp_path / "results.tex").read_text()
     assert r"\|\<i\>" in (tmp_path / "results.md").read_text()
     assert {file.stem for file in tmp_path.glob("*.svg")} == CHARTS

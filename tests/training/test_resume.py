@@ -12,17 +12,7 @@ import torch
 import curverl
 from curverl.engine.engine import Engine
 from curverl.runs.run import Run
-from tests.helpers import (
-    finish,
-    flags,
-    line_count,
-    metrics,
-    same_weights,
-    start,
-    untimed,
-    wait_for,
-    write_lines,
-)
+from tests.helpers import finish, flags, line_count, metrics, same_weights, start, untimed, wait_for, write_lines
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -61,14 +61,7 @@ def test_a_steps_gradient_is_that_of_the_plain_formula(recipe, changes):
     """One rollout at a time, with nothing skipped or merged."""
     grader, recipe["rule"] = f"{GRADERS}:only_on_sums", "maxrl"
     with trainer_for(
-        recipe,
-        prompts=10,
-        rollouts=24,
-        max_new_tokens=6,
-        temperature=0.7,
-        stop=list("01789"),
-        grader=grader,
-        **changes,
+        recipe, prompts=10, rollouts=24, max_new_tokens=6, temperature=0.7, stop=list("01789"), grader=grader, **changes
     ) as trainer:
         config, model = trainer.config, trainer.policy.engine.model
         trainer._train_step(1)
@@ -201,12 +194,7 @@ def test_a_lora_checkpoint_is_the_adapter_alone_and_evaluates_as_the_model_does(
     samples = []
     for number, model in enumerate([checkpoint, run / "model", recipe["model"]]):
         curverl.evaluate(
-            model=model,
-            data="arithmetic-test",
-            limit=4,
-            max_new_tokens=4,
-            precision="fp32",
-            out=tmp_path / str(number),
+            model=model, data="arithmetic-test", limit=4, max_new_tokens=4, precision="fp32", out=tmp_path / str(number)
         )
         samples.append(sorted(row["completion"] for row in read_lines(tmp_path / str(number) / "samples.jsonl")))
     assert samples[0] == samples[1] != samples[2]

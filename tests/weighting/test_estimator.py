@@ -30,10 +30,7 @@ def test_matches_the_reference_code(through_json):
         estimator = Estimator(case["rule"], case.get("window", 10))
         for step in case["steps"]:
             if through_json:
-                state, estimator = (
-                    json.dumps(estimator.state_dict()),
-                    Estimator(case["rule"], case.get("window", 10)),
-                )
+                state, estimator = (json.dumps(estimator.state_dict()), Estimator(case["rule"], case.get("window", 10)))
                 estimator.load_state_dict(json.loads(state))
             assert estimator.step(step["rewards"], step["groups"]) == pytest.approx(step["advantages"], abs=1e-5)
 

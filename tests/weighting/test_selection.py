@@ -20,10 +20,7 @@ def clusters(count=100):
 def play(selector, steps, first=0):
     for step in range(first, first + steps):
         prompts = selector.draw(20)
-        yield (
-            prompts,
-            selector.advance(prompts, np.random.default_rng(step).random((20, 8)) < RATES[prompts, None]),
-        )
+        yield (prompts, selector.advance(prompts, np.random.default_rng(step).random((20, 8)) < RATES[prompts, None]))
 
 
 def test_each_epoch_holds_every_prompt_once():
@@ -36,10 +33,7 @@ def test_each_epoch_holds_every_prompt_once():
 def test_prompt_sampling_spends_rollouts_on_gradients_and_keeps_the_expected_weights():
     def outcome(drawing):
         steps = list(play(Selector(Estimator("maxrl"), 100, 8, 0, drawing), 600))[100:]
-        kinds, weights = (
-            np.concatenate([p for p, _ in steps]) // 25,
-            np.concatenate([v.weights for _, v in steps]),
-        )
+        kinds, weights = (np.concatenate([p for p, _ in steps]) // 25, np.concatenate([v.weights for _, v in steps]))
         return np.bincount(kinds) / len(kinds), np.bincount(kinds, weights) / len(kinds)
 
     (_, even_weights), (shares, weights) = outcome(Drawing()), outcome(Drawing(by_weight=True))

@@ -29,12 +29,7 @@ def test_compare_pairs_seeds_resumes_and_gives_verdicts(recipe, cli, tmp_path):
 
 
 def test_the_demo_prints_and_stores_before_and_after(cli, tiny_model, tmp_path, monkeypatch):
-    small = {
-        "model": tiny_model,
-        "steps": 2,
-        "eval": demo.RECIPE["eval"] | {"limit": 4},
-        "grader": f"{GRADERS}:always",
-    }
+    small = {"model": tiny_model, "steps": 2, "eval": demo.RECIPE["eval"] | {"limit": 4}, "grader": f"{GRADERS}:always"}
     monkeypatch.setattr(demo, "RECIPE", demo.RECIPE | small)
     code, out, _ = cli("demo", "--out", tmp_path / "demo")
     assert (code, out.count("100.0 (")) == (0, 4)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ def harmless(text: str) -> str:
 
 def say(text: str = "") -> None:
     if is_first_process():
-        print(harmless(text))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(harmless(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def tell(text: str) -> None:

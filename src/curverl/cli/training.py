@@ -59,12 +59,7 @@ def compare(parser: Parser, arguments: list[str]) -> None:
     say(f"\nPaired differences in points, with 95% intervals over {over}:")
     printing.table(
         [
-            [
-                f"{row['rule']} - {row['against']}",
-                row["figure"],
-                printing.with_interval(row, "+"),
-                row["verdict"],
-            ]
+            [f"{row['rule']} - {row['against']}", row["figure"], printing.with_interval(row, "+"), row["verdict"]]
             for row in result["differences"]
         ],
         4,

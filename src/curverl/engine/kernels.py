@@ -15,6 +15,8 @@ from curverl.engine.network import Network
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
+_WORTH_ONEDNN = 1 << 16  # For a smaller weight, preparing a kernel for each new shape costs more than it saves.
+
 
 @contextmanager
 def _forwards(replacements: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
@@ -38,6 +40,8 @@ def _has_onednn(network: Network) -> bool:
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.numel() < _WORTH_ONEDNN:
+        return F.linear(x, weight, bias)
     product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return product
 
@@ -57,7 +61,7 @@ def frozen_linears(network: Network, rows: int) -> AbstractContextManager[None]:
             weight = weight + module.get_delta_weight("default").detach()
         weight = weight.to(network.dtype)
         bias = None if module.bias is None else module.bias.detach().to(network.dtype)
-        if _has_onednn(network):
+        if _has_onednn(network) and weight.numel() >= _WORTH_ONEDNN:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         return lambda x: product(x.to(network.dtype), weight, bias)
 
@@ -124,14 +128,7 @@ class _RMSNorm(torch.autograd.Function):
         (x, weight, scale), grad = ctx.saved_tensors, grads[0].contiguous()
         # LayerNorm's fused kernel, given a mean of 0, differs only by its term for that mean.
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad,
-            x,
-            weight.shape,
-            torch.zeros_like(scale),
-            scale,
-            weight,
-            None,
-            [True, ctx.needs_input_grad[1], False],
+            grad, x, weight.shape, torch.zeros_like(scale), scale, weight, None, [True, ctx.needs_input_grad[1], False]
         )
         return grad_x.add_((grad @ weight)[..., None] * scale / x.shape[-1]), grad_weight, None
 

@@ -86,11 +86,7 @@ def new_adapter(model: Any, base: str, rank: int, alpha: float, seed: int) -> An
 
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
     config = LoraConfig(
-        r=rank,
-        lora_alpha=alpha,
-        target_modules="all-linear",
-        task_type="CAUSAL_LM",
-        fan_in_fan_out=transposed,
+        r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM", fan_in_fan_out=transposed
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -120,9 +116,7 @@ def find_endings(model: Any, tokenizer: Any) -> Endings:
     }
     stops = model.generation_config.stop_strings or ()
     return Endings(
-        tokenizer,
-        frozenset(tokens | _end_of_turn(tokenizer)),
-        (stops,) if isinstance(stops, str) else tuple(stops),
+        tokenizer, frozenset(tokens | _end_of_turn(tokenizer)), (stops,) if isinstance(stops, str) else tuple(stops)
     )
 
 

@@ -43,11 +43,7 @@ class SharedPromptSampler:
         if not any(request.rollouts for request in requests):
             return
         batch = _Batch(self, requests, decoding)
-        with (
-            self.network.own_attention(),
-            frozen_linears(self.network, batch.capacity),
-            lean_norms(self.network),
-        ):
+        with self.network.own_attention(), frozen_linears(self.network, batch.capacity), lean_norms(self.network):
             while batch.waiting or batch.rows:
                 with torch.inference_mode():
                     batch.admit()

@@ -18,17 +18,8 @@ class Graded:
     verdict: Verdict
 
     def row(self, problem: Problem) -> Row:
-        row = {
-            "problem_id": problem.id,
-            "sample": self.rollout.index,
-            "problem": problem.text,
-            "gold": problem.gold,
-        }
-        row |= {
-            "completion": self.completion,
-            "reward": self.verdict.reward,
-            "tokens": len(self.rollout.tokens),
-        }
+        row = {"problem_id": problem.id, "sample": self.rollout.index, "problem": problem.text, "gold": problem.gold}
+        row |= {"completion": self.completion, "reward": self.verdict.reward, "tokens": len(self.rollout.tokens)}
         row |= {"truncated": self.rollout.truncated}
         return row | {key: value for key, value in self.verdict._asdict().items() if value and key != "reward"}
 

@@ -52,10 +52,5 @@ def read_samples(paths: Sequence[Path]) -> Iterator[Sample]:
                     f"{where}: the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters"
                 )
             yield Sample(
-                where,
-                str(row.get("benchmark") or path.stem),
-                str(problem_id).strip(),
-                row["gold"],
-                completion,
-                row,
+                where, str(row.get("benchmark") or path.stem), str(problem_id).strip(), row["gold"], completion, row
             )

@@ -68,10 +68,7 @@ class Grader:
             self._pool = Pool("curverl.grading.handlers:math_verify", (), settings.grader_timeout or 30, workers)
         elif self.name != "math":
             self._pool = Pool(
-                "curverl.grading.handlers:users_function",
-                (self.name,),
-                settings.grader_timeout or 30,
-                workers,
+                "curverl.grading.handlers:users_function", (self.name,), settings.grader_timeout or 30, workers
             )
             self._pool.warm()
         self._threads = ThreadPoolExecutor(workers, "curverl-grader")

@@ -33,10 +33,7 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\\\\(?:\[[\d.]+(?:pt|ex|em|mm)\])?", r" \\newline "),  # so that no later rule takes half of it
-        (
-            r"\\[()\[\]]|\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle)(?![a-zA-Z])",
-            "",
-        ),
+        (r"\\[()\[\]]|\\(?:left|right)\.|\\(?:left|right|[bB]igg?[lr]?|displaystyle|textstyle)(?![a-zA-Z])", ""),
         (r"(?<=\d)(?:\{,\}|,\\! ?|\\[,; ] ?)(?=\d{3}(?!\d))", ""),
         (r"\{,\}", ","),
         (r"\\[,;: ]|\\q?quad(?![a-zA-Z])", " "),

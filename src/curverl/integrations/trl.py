@@ -117,19 +117,14 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
         problems = map(_last_text, prompts or [""] * len(golds))
         asked = [
             judge.submit(
-                _last_text(completion),
-                gold,
-                problem=problem,
-                row={name: cells[i] for name, cells in rows.items()},
+                _last_text(completion), gold, problem=problem, row={name: cells[i] for name, cells in rows.items()}
             )
             for i, (completion, gold, problem) in enumerate(zip(completions, golds, problems, strict=True))
         ]
         verdicts = [verdict.result() for verdict in asked]
         if failed := [(gold, v.failure) for gold, v in zip(golds, verdicts, strict=True) if v.failure]:
             log.warning(
-                "The grader failed on %d completions, which are left out. With the gold %r, %s",
-                len(failed),
-                *failed[0],
+                "The grader failed on %d completions, which are left out. With the gold %r, %s", len(failed), *failed[0]
             )
         return [verdict.reward if alternatives(gold) else None for gold, verdict in zip(golds, verdicts, strict=True)]
 

@@ -16,16 +16,7 @@ Chat = list[dict[str, str]]
 
 _PROBLEM = ("problem", "question", "prompt", "messages", "query")
 _VERL_GOLD = "reward_model.ground_truth"
-_GOLD = (
-    _VERL_GOLD,
-    "gold",
-    "final_answer",
-    "answer",
-    "ground_truth",
-    "expected_answer",
-    "target",
-    "solution",
-)
+_GOLD = (_VERL_GOLD, "gold", "final_answer", "answer", "ground_truth", "expected_answer", "target", "solution")
 # Beside one of these, the question alone is only part of the problem.
 _CONTEXT = ("body", "context", "passage", "choices", "options")
 _FIELD = re.compile(r"\{([^{}]+)\}")
@@ -93,8 +84,7 @@ class Columns:
             return cls(template, gold, fields)
         problem = pick(settings.problem_column, ("prompt", *_PROBLEM) if _VERL_GOLD in names else _PROBLEM, "problem")
         context = next(
-            (names[key] for key in _CONTEXT if key in names and any(row.get(names[key]) for row in rows)),
-            None,
+            (names[key] for key in _CONTEXT if key in names and any(row.get(names[key]) for row in rows)), None
         )
         if context and not settings.problem_column and _VERL_GOLD not in names:
             raise UserError(

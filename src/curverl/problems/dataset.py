@@ -61,12 +61,7 @@ class Dataset:
 
 
 def load(
-    source: str,
-    settings: ColumnSettings,
-    *,
-    usual_split: str = "train",
-    flags: str = "--",
-    keep_rows: bool = False,
+    source: str, settings: ColumnSettings, *, usual_split: str = "train", flags: str = "--", keep_rows: bool = False
 ) -> Dataset:
     rows = read_source(source, settings.split, usual_split, partial(could_be_header, settings))
     rows = ((where, row) for where, row in rows if any(cell not in (None, "") for cell in row.values()))

@@ -57,7 +57,7 @@ def read_file(path: Path, is_header: IsHeader, *, growing: bool = False) -> Rows
             return _numbered(_parquet(path))
         case ".csv" | ".tsv":
             return _delimited(path, is_header)
-        case ".json" if _starts_an_array(path):
+        case ".json" | ".jsonl" if _starts_an_array(path):
             return _numbered(_array(path))
         case ".json" | ".jsonl" | ".ndjson" | "":
             return ((f"line {number}", row) for number, row in jsonl.read(path, growing=growing))

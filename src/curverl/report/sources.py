@@ -68,11 +68,7 @@ def _members(path: Path) -> list[Path]:
 
 def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
     config, metrics, evaluations = run.config(), run.rows("metrics.jsonl"), []
-    for path in [
-        run.path / "before",
-        *(run.at("evals", step) for step in run.steps_in("evals")),
-        run.path / "after",
-    ]:
+    for path in [run.path / "before", *(run.at("evals", step) for step in run.steps_in("evals")), run.path / "after"]:
         family = "before" if path.name == "before" else str(config.get("rule"))
         if scored := _scored(Evaluation(path), path.name if alone else f"{label} {path.name}", family):
             evaluations.append((Evaluation(path).manifest()["step"], scored))

@@ -10,12 +10,7 @@ from curverl.report.sources import Scored
 from curverl.stats.intervals import Figure, mean_of_benchmarks
 from curverl.stats.scores import per_problem
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-}
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"} | {
     sign: "\\" + sign for sign in "&%$#_{}"
 }
@@ -57,10 +52,7 @@ class Results:
         def text(cell: list[Figure]) -> str:
             return " / ".join(percent(figure["value"]) for figure in cell) or "-"
 
-        return [
-            [" / ".join(self.figures), *self.columns],
-            *([label, *map(text, cells)] for label, cells in self.rows),
-        ]
+        return [[" / ".join(self.figures), *self.columns], *([label, *map(text, cells)] for label, cells in self.rows)]
 
     def csv(self) -> str:
         rows: list[list[object]] = [["model", "benchmark", "figure", "value", "low", "high"]]

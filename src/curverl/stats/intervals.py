@@ -54,11 +54,7 @@ def paired_mean(benchmarks: Sequence[ArrayLike]) -> Figure:
     centred = np.hstack([(table - table.mean()) * problems / (len(tables) * table.shape[1]) for table in tables])
     by_seed, by_problem = centred.mean(1, keepdims=True), centred.mean(0, keepdims=True)
     freedom = np.maximum([seeds - 1, problems - len(tables), (seeds - 1) * (problems - len(tables))], 1)
-    sums = (
-        problems * (by_seed**2).sum(),
-        seeds * (by_problem**2).sum(),
-        ((centred - by_seed - by_problem) ** 2).sum(),
-    )
+    sums = (problems * (by_seed**2).sum(), seeds * (by_problem**2).sum(), ((centred - by_seed - by_problem) ** 2).sum())
     of_seeds, of_problems, residual = np.array(sums) / freedom
     terms = np.array([max(of_seeds, residual), max(of_problems, residual), -residual])
     if terms.sum() < 1e-20:

@@ -16,10 +16,7 @@ _FREE = {
 def with_stored_choices(config: TrainConfig, run: Run, device: str) -> TrainConfig:
     """What was chosen for the user stays as chosen. Budgets are chosen again on another kind of device."""
     stored = run.config() if run.has_begun else {}
-    keys = [
-        "precision",
-        *(["sample_budget", "train_budget"] if stored.get("device", "").startswith(device) else []),
-    ]
+    keys = ["precision", *(["sample_budget", "train_budget"] if stored.get("device", "").startswith(device) else [])]
     return config.model_copy(
         update={key: stored[key] for key in keys if key in stored and getattr(config, key) in (None, "auto")}
     )

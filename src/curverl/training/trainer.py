@@ -113,9 +113,7 @@ class Trainer:
         self._idle = 0 if any(group.has_gradient for group in groups) else self._idle + 1
         if self._idle % 20 == _IDLE_STEPS:
             log.warning(
-                "No group has had a gradient for %d steps: %s",
-                self._idle,
-                why_no_gradient(groups, self.config),
+                "No group has had a gradient for %d steps: %s", self._idle, why_no_gradient(groups, self.config)
             )
         self._broken = 0 if math.isfinite(norm) else self._broken + 1
         if self._broken:

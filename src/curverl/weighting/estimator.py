@@ -36,12 +36,7 @@ class Estimator:
     """
 
     def __init__(
-        self,
-        rule: str | Rule | Function = "curverl",
-        window: int = 10,
-        *,
-        binarize: bool = False,
-        **options: Any,
+        self, rule: str | Rule | Function = "curverl", window: int = 10, *, binarize: bool = False, **options: Any
     ) -> None:
         if not isinstance(window, int | np.integer) or isinstance(window, bool) or window < 0:
             raise UserError(f"window must be a whole number of steps from 0, not {window!r}")

@@ -132,12 +132,7 @@ def curverl_plus(alpha: float = -0.5, push: float = 1.0) -> Rule:
         # This step's rates are part of the reference, so that no useful group is silenced.
         observed = np.concatenate([fitted.memory.recall()[0], groups.inner_rates])
         weights = distort(
-            *fitted.fit(
-                observed,
-                np.ones(len(observed)),
-                np.r_[groups.rates[groups.useful], observed],
-                groups.rollouts,
-            )
+            *fitted.fit(observed, np.ones(len(observed)), np.r_[groups.rates[groups.useful], observed], groups.rollouts)
         )
         return np.asarray(weights[: groups.useful.sum()] / weights.max())
 

@@ -96,18 +96,12 @@ def weigh_history(
         estimator = Estimator(rule, window, **{key: options[key] for key in option_names(rule) if key in options})
         by_step = [estimator._advance(np.arange(rollouts) < own[:, None]).weights for own in passes]
         weights = np.concatenate(by_step)
-        totals, prompts = (
-            np.bincount(counts, weights, rollouts + 1),
-            np.bincount(counts, minlength=rollouts + 1),
-        )
+        totals, prompts = (np.bincount(counts, weights, rollouts + 1), np.bincount(counts, minlength=rollouts + 1))
         inner = [w[(own > 0) & (own < rollouts)] for w, own in zip(by_step, passes, strict=True)]
         collapses = [weight_collapse(w) for w in inner if w.any()] or [np.nan]
         means = np.where(prompts > 0, totals / np.maximum(prompts, 1), np.nan)
         results[rule] = Weighed(
-            means,
-            totals / (totals.sum() or 1),
-            float(np.mean(collapses)),
-            float((weights[useful] == 0).mean()),
+            means, totals / (totals.sum() or 1), float(np.mean(collapses)), float((weights[useful] == 0).mean())
         )
     return results
 
@@ -130,12 +124,7 @@ def write_figure(path: Path, shares: Floats, results: Mapping[str, Weighed]) -> 
         axes.bar(rates, 100 * shares, 0.8 / (len(shares) - 1), color="#dde2e8", label="prompts")
         for number, (rule, weighed) in enumerate(results.items()):
             axes.plot(
-                rates[1:-1],
-                100 * weighed.attention[1:-1],
-                "o-",
-                markersize=4,
-                color=colour(number),
-                label=short(rule),
+                rates[1:-1], 100 * weighed.attention[1:-1], "o-", markersize=4, color=colour(number), label=short(rule)
             )
         axes.set(xlabel="pass rate", ylabel="share of prompts, or of weight (%)")
 

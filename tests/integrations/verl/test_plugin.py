@@ -75,10 +75,7 @@ def test_options_and_a_users_rule_come_through_hydra(tmp_path):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [
-        ("algorithm.use_kl_in_reward=true", "use_kl_loss"),
-        ("algorithm.gamma=1", r"curverl_options\.binarize=true"),
-    ],
+    [("algorithm.use_kl_in_reward=true", "use_kl_loss"), ("algorithm.gamma=1", r"curverl_options\.binarize=true")],
 )
 def test_rewards_outside_the_unit_interval_stop_with_the_fix(override, message):
     with pytest.raises(ValueError, match=message):
@@ -93,14 +90,9 @@ def test_our_grader_works_from_the_reward_managers_threads(grader, scores):
 
     def response(text):
         ids = torch.tensor([tokenizer.encode(text)])
-        columns = {
-            "data_source": ["d"],
-            "reward_model": [{"ground_truth": ["7", r"2\sqrt{2}"]}],
-            "extra_info": [{}],
-        }
+        columns = {"data_source": ["d"], "reward_model": [{"ground_truth": ["7", r"2\sqrt{2}"]}], "extra_info": [{}]}
         return DataProto.from_dict(
-            {"responses": ids, "attention_mask": torch.ones_like(ids)},
-            {k: np.array(v) for k, v in columns.items()},
+            {"responses": ids, "attention_mask": torch.ones_like(ids)}, {k: np.array(v) for k, v in columns.items()}
         )
 
     async def run():
@@ -124,10 +116,7 @@ def test_verls_dataset_reads_what_we_write(cli, tmp_path):
     config = compose(f"+data.cache_dir={tmp_path}").data
     (row,) = RLHFDataset(str(tmp_path / "a.parquet"), tiny.tokenizer(chat_template=tiny.CHAT), config)
     assert row["raw_prompt"] == [
-        {
-            "role": "user",
-            "content": "1 + 6?\nPlease reason step by step, and put your final answer within \\boxed{}.",
-        }
+        {"role": "user", "content": "1 + 6?\nPlease reason step by step, and put your final answer within \\boxed{}."}
     ]
     assert row["reward_model"]["ground_truth"] == "007"
 
@@ -160,11 +149,7 @@ def test_each_variant_of_the_recipe_is_valid_and_the_papers():
             config.trainer.total_training_steps,
         ) == (256, 256, 1, 8, 1000)
         assert config.trainer.total_epochs * 50_000 // 256 >= 1000
-        assert (data.max_prompt_length, data.max_response_length, data.filter_overlong_prompts) == (
-            1024,
-            4096,
-            True,
-        )
+        assert (data.max_prompt_length, data.max_response_length, data.filter_overlong_prompts) == (1024, 4096, True)
         assert (actor.optim.lr, list(actor.optim.betas), actor.optim.weight_decay, actor.optim.clip_grad) == (
             1e-6,
             [0.9, 0.999],
@@ -177,11 +162,7 @@ def test_each_variant_of_the_recipe_is_valid_and_the_papers():
             "token-mean",
             "vllm",
         )
-        assert (rollout.temperature, rollout.val_kwargs.temperature, rollout.val_kwargs.top_p) == (
-            1,
-            0.6,
-            0.95,
-        )
+        assert (rollout.temperature, rollout.val_kwargs.temperature, rollout.val_kwargs.top_p) == (1, 0.6, 0.95)
 
 
 @pytest.mark.parametrize(

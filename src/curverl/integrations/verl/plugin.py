@@ -10,10 +10,7 @@ from curverl.integrations.verl.advantages import compute
 from curverl.integrations.verl.trainer import extend
 from curverl.weighting.rules import RULES
 
-_TAKEN = {
-    *core_algos.ADV_ESTIMATOR_REGISTRY,
-    *(estimator.value for estimator in core_algos.AdvantageEstimator),
-}
+_TAKEN = {*core_algos.ADV_ESTIMATOR_REGISTRY, *(estimator.value for estimator in core_algos.AdvantageEstimator)}
 # verl's name: ours. verl spells with underscores.
 ADDED = {name: rule for rule in RULES for name in (rule, rule.replace("-", "_")) if name not in _TAKEN}
 
