@@ -11,6 +11,7 @@ RECIPE: dict[str, Any] = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data": "arithmetic",
     "instruction": "",
+    "system_prompt": "Do the sum.",  # The model's own is longer than the problem, and doubles a step's work.
     "response_prefix": "Answer: \\boxed{",
     "stop": "}",
     "max_new_tokens": 4,
