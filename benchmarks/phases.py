@@ -24,14 +24,21 @@ def shares(work):
     spent = Counter()
     for event in profiler.key_averages():
         is_product = event.key in ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
-        spent["products" if is_product else "attention" if "attention" in event.key else "rest"] += event.self_cpu_time_total
+        spent["products" if is_product else "attention" if "attention" in event.key else "rest"] += (
+            event.self_cpu_time_total
+        )
     return ", ".join(f"{name} {spent[name] / spent.total():.0%}" for name in ("products", "attention", "rest"))
 
 
 def decoding(engine, length):
     requests = [Request(range(100 + slot, 100 + slot + PROMPT_TOKENS), (slot,), range(8)) for slot in range(8)]
     batch = _Batch(SharedPromptSampler(engine.network, engine.endings, 1 << 20), requests, Decoding(length // 2 + 9))
-    with engine.network.own_attention(), frozen_linears(engine.network, 64), lean_norms(engine.network), torch.inference_mode():
+    with (
+        engine.network.own_attention(),
+        frozen_linears(engine.network, 64),
+        lean_norms(engine.network),
+        torch.inference_mode(),
+    ):
         batch.admit()
         for number, row in enumerate(batch.rows):
             row.rollout.tokens += [500 + number] * (length // 2)
@@ -45,7 +52,11 @@ def gradient(engine, length):
 
 if __name__ == "__main__":
     cpu = torch.device("cpu")
-    engine = Engine(load_model(MODEL, torch.float32, cpu, False), load_tokenizer(MODEL, False)[0], choose_precision("auto", cpu))
+    engine = Engine(
+        load_model(MODEL, torch.float32, cpu, False), load_tokenizer(MODEL, False)[0], choose_precision("auto", cpu)
+    )
     print(machine())
     for length in 16, 192, 1024:
-        print(f"{length:5} tokens. Decoding: {decoding(engine, length)}. Gradient: {gradient(engine, length)}", flush=True)
+        print(
+            f"{length:5} tokens. Decoding: {decoding(engine, length)}. Gradient: {gradient(engine, length)}", flush=True
+        )

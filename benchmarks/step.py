@@ -5,6 +5,7 @@ python -m benchmarks.step GSM8K.jsonl [--lora-rank 16] [--new-tokens 1024] [--pr
 
 import argparse
 import json
+import string
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from benchmarks.common import MODEL, in_fresh_process, machine, matmul_limit, peak_gb
 from curverl import TrainConfig, jsonl
 from curverl.engine.hardware import DTYPES, choose_precision
+from curverl.engine.objective import Branches, Completion, Objective
 from curverl.problems import dataset
 from curverl.problems.prompts import messages
 from curverl.training.assembly import assembled
@@ -50,10 +52,14 @@ def our_step(options, problems, every):
         with assembled(config, dataset.load(str(data), config), make_estimator(config)) as trainer:
             collector, drawn = trainer.collector, []
             decoding, collect = collector.examiner.decoding, collector.collect
-            # Warm up on short responses. That also makes the optimiser's state, as any later step has it.
-            vars(decoding)["max_new_tokens"] = 2
+            # Warm up on responses that end at once, and on part of one group at full length. That leaves the
+            # optimiser's state and the heap as every later step finds them.
+            vars(decoding)["stop"] = tuple(string.printable)
             trainer._train_step(1)
-            vars(decoding)["max_new_tokens"] = options.new_tokens
+            vars(decoding)["stop"] = ()
+            completions = [Completion(range(n, n + options.new_tokens), 1.0, 1) for n in range(4)]
+            trainer.policy.engine.run([Branches(range(100), completions)], 1.0, Objective(1))
+            trainer.policy.engine.model.zero_grad()
             vars(collector)["collect"] = lambda step: drawn.extend(collect(step)) or drawn
             row = trainer._train_step(2)
             work = operations(trainer.policy.engine.network, drawn, not options.lora_rank)

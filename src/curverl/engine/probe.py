@@ -52,6 +52,7 @@ def _layers(network: Network) -> list[Layer]:
 
 def _gap(network: Network, endings: Endings) -> float:
     text = endings.tokenizer.encode("Add 12 and 30, then take 7 away. What is left?")
+    text += [token % network.vocabulary for token in range(9)]  # A small vocabulary may hold none of that.
     requests = [Request(prompt, (n,), range(2)) for n, prompt in enumerate((text[:9], text[:5]))]
     groups = [Branches(request.prompt, []) for request in requests]
     for rollout in SharedPromptSampler(network, endings, 64).sample(requests, Decoding(max_new_tokens=3)):
