@@ -147,3 +147,11 @@ def test_the_gpu_check_runs_as_far_as_a_cpu_goes(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["gpu", "--rehearse"])
     gpu.main()
     assert "x TRL without vLLM" in capsys.readouterr().out
+
+
+def test_many_prompts_neither_shrink_the_batch_nor_change_the_rollouts():
+    engine = engine_for("llama")
+    requests = [Request(list(range(5, 35)), (slot,), range(8)) for slot in range(12)]
+    sampler = SharedPromptSampler(engine.network, engine.endings, 16 * 24 + 4 * 29)
+    assert sampler_module._Batch(sampler, requests, Decoding(24)).capacity == 16
+    assert tokens(sampler, Decoding(24), requests) == tokens(engine, Decoding(24), requests)

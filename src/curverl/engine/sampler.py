@@ -76,14 +76,19 @@ class _Batch:
 
         self.row_tokens = decoding.max_new_tokens
         self.stem_tokens = max(1, *(len(request.prompt) - 1 for request in requests))
+        prompts = sum(map(bool, self.unfinished))
+
+        def stems_for(rows: int) -> int:
+            # Twice what whole groups need, since a group's slowest rollout keeps its stem.
+            return min(prompts, rows, 2 * -(-rows * prompts // len(self.waiting)))
+
         fitting = (
             rows
             for rows in range(min(self.pace.max_rows, len(self.waiting)), 1, -1)
-            if rows * self.row_tokens + min(rows, len(requests)) * self.stem_tokens <= sampler.token_budget
+            if rows * self.row_tokens + stems_for(rows) * self.stem_tokens <= sampler.token_budget
         )
         self.capacity = next(fitting, 1)
-        # One stem more than rows: that of a request whose other rollouts still wait.
-        self.stem_capacity = min(self.capacity + 1, len(requests))
+        self.stem_capacity = stems_for(self.capacity)
         self.cache = Cache(self.capacity, self.row_tokens, self.stem_capacity, self.stem_tokens)
         self.graphs = Graphs() if self.network.device.type == "cuda" else None
         self.seen: Tensor | None = None
@@ -97,6 +102,8 @@ class _Batch:
         new_requests = []
         for place, row in enumerate(self.rows):
             if row is None and self.waiting:
+                if self.waiting[0].request not in self.stem_places and len(self.stem_places) == self.stem_capacity:
+                    break
                 rollout = self.waiting.popleft()
                 request = self.requests[rollout.request]
                 self.rows[place] = _Row(rollout, self.chooser.stream(request, rollout.index), rollout.request)
