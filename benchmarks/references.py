@@ -27,11 +27,11 @@ def error(reference, prompts, after_jump, random):
     return np.abs(estimator._weights(Groups.of_rates(rates, ROLLOUTS)) - exact).mean()
 
 
-def deviation(rule, random, **options):
+def deviation(rule, rollouts, random, **options):
     """The total variation between the prompt distributions w(p) and w(G(p)) G'(p). Invariance makes it 0."""
     rates = random.beta(2, 2, 50_000)
     moved, slope = np.expm1(2 * rates) / np.expm1(2), 2 * np.exp(2 * rates) / np.expm1(2)
-    before, after = (Estimator(rule, **options)._weights(Groups.of_rates(p, ROLLOUTS)) for p in (rates, moved))
+    before, after = (Estimator(rule, **options)._weights(Groups.of_rates(p, rollouts)) for p in (rates, moved))
     return np.abs(before / before.sum() - after * slope / (after * slope).sum()).sum() / 2
 
 
@@ -45,8 +45,8 @@ if __name__ == "__main__":
                 for reference in REFERENCES
             ]
             print(f"| {prompts} | {when} |", " | ".join(f"{value:.3f}" for value in errors), "|")
-    print(
-        "Deviation from invariance:",
-        *(f"{name} {deviation('curverl', random, reference=name):.3f}," for name in REFERENCES),
-        *(f"{name} {deviation(name, random):.3f}" for name in ("grpo", "maxrl")),
-    )
+    print("\n| rollouts |", " | ".join(REFERENCES), "| GRPO | MaxRL |\n|---|---|---|---|---|---|")
+    for rollouts in 8, 64, 256:
+        values = [deviation("curverl", rollouts, random, reference=reference) for reference in REFERENCES]
+        values += [deviation(rule, rollouts, random) for rule in ("grpo", "maxrl")]
+        print(f"| {rollouts} |", " | ".join(f"{value:.3f}" for value in values), "|")
