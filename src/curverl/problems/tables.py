@@ -1,5 +1,6 @@
 """Rows from JSONL, JSON, Parquet, CSV and TSV files, folders of them, and hub data sets."""
 
+import codecs
 import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -70,7 +71,7 @@ def _numbered(rows: Iterator[Row]) -> Rows:
 
 def _starts_an_array(path: Path) -> bool:
     with jsonl.open_text(path) as file:
-        return file.read(4096).lstrip().startswith("[")
+        return file.buffer.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
 
 
 def _array(path: Path) -> Iterator[Row]:
