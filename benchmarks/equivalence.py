@@ -10,9 +10,9 @@ from curverl.engine.rollouts import Decoding, Request
 REQUESTS = [Request(list(range(5, 5 + length)), (0, slot), range(5)) for slot, length in enumerate((11, 1, 4, 20))]
 
 
-def engine_for(family, device="cpu", precision="fp32", lora_rank=0, **budgets):
+def engine_for(family, device="cpu", precision="fp32", lora_rank=0, changes=None, **budgets):
     """Weights large enough that every part of the model matters, and few enough tokens that rollouts end."""
-    model = tiny.model(family, vocab_size=40, initializer_range=0.2).to(device)
+    model = tiny.model(family, vocab_size=40, initializer_range=0.2, **changes or {}).to(device)
     if lora_rank:
         from curverl.engine.loading import new_adapter
 

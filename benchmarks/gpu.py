@@ -5,7 +5,7 @@ PYTHONPATH=src python -m benchmarks.gpu --rehearse   the same code on a tiny mod
 """
 
 import argparse
-import tempfile
+import gc
 from importlib.util import find_spec
 
 import torch
@@ -14,6 +14,7 @@ from benchmarks import plain, tiny
 from benchmarks.common import timed
 from benchmarks.equivalence import engine_for, gradient_gap, sample, sampler_gap
 from curverl.engine.engine import Engine
+from curverl.engine.loading import new_adapter
 from curverl.engine.objective import Branches, Completion, Objective
 from curverl.engine.rollouts import Decoding, Request
 
@@ -42,84 +43,96 @@ def check_equivalence(device):
 
 
 def our_step(engine, prompts, new_tokens):
+    """Pauses after sampling."""
     rollouts = sample(
         engine, Decoding(new_tokens), [Request(prompt, (slot,), range(ROLLOUTS)) for slot, prompt in enumerate(prompts)]
     )
-    groups, tokens = ([Branches(prompt, []) for prompt in prompts], sum(len(rollout.tokens) for rollout in rollouts))
+    yield (tokens := sum(len(rollout.tokens) for rollout in rollouts))
+    groups = [Branches(prompt, []) for prompt in prompts]
     for rollout in rollouts:
         groups[rollout.request].completions.append(Completion(rollout.tokens, rollout.index % 2 - 0.5, 1))
     engine.run(groups, 1.0, Objective(tokens))
-    return tokens
 
 
 def plain_step(engine, prompts, new_tokens):
     rows = [prompt for prompt in prompts for _ in range(ROLLOUTS)]
     with engine.network.autocast():
         completions = plain.generate(engine.model, rows, new_tokens, do_sample=True, top_k=0)
-    pairs, tokens = list(zip(rows, completions, strict=True)), sum(map(len, completions))
+    yield (tokens := sum(map(len, completions)))
+    pairs = list(zip(rows, completions, strict=True))
     for start in range(0, len(pairs), ROLLOUTS):
         with engine.network.autocast():
             logprobs = plain.padded_logprobs(engine.model, pairs[start : start + ROLLOUTS])
         (-sum((index % 2 - 0.5) * logp.sum() for index, (logp, _) in enumerate(logprobs)) / tokens).backward()
-    return tokens
 
 
 def seconds_a_token(step, engine, adamw, prompts, new_tokens):
-    def whole(length):
-        tokens = step(engine, prompts, length)
+    on_gpu = torch.cuda.is_available()
+
+    def finish(running):
+        next(running, None)
         torch.nn.utils.clip_grad_norm_(engine.model.parameters(), 0.3)
         adamw.step()
         adamw.zero_grad()
-        if torch.cuda.is_available():
+        if on_gpu:
             torch.cuda.synchronize()
-        return tokens
 
-    whole(4)
-    seconds, tokens = timed(lambda: whole(new_tokens))
-    return seconds / tokens
+    def whole(length):
+        running = step(engine, prompts, length)
+        return *timed(lambda: next(running)), timed(lambda: finish(running))[0]
+
+    whole(min(new_tokens, 32))
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    sampling, tokens, gradient = whole(new_tokens)
+    memory = f", {torch.cuda.max_memory_allocated() / 1e9:.1f} GB" if on_gpu else ""
+    print(f"{step.__name__}: {tokens} tokens, sampling {sampling:.2f} s, the rest {gradient:.2f} s{memory}", flush=True)
+    return (sampling + gradient) / tokens
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
-    rehearse, device = parser.parse_args().rehearse, "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not rehearse:
+    parser.add_argument("--prompts", type=int, default=16)
+    parser.add_argument("--new-tokens", type=int, default=512)
+    parser.add_argument("--lora-rank", type=int, default=0)
+    parser.add_argument("--baselines", default="plain,trl", help="which of them to run")
+    options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu" and not options.rehearse:
         parser.error("PyTorch sees no GPU; --rehearse runs this code on the CPU")
+    count, new_tokens = (2, 8) if options.rehearse else (options.prompts, options.new_tokens)
+    print(torch.cuda.get_device_name() if device == "cuda" else device, f"{count} x {ROLLOUTS} x {new_tokens}")
     check_equivalence(device)
-    count, new_tokens, tokenizer = (
-        2 if rehearse else 16,
-        8 if rehearse else 512,
-        tiny.tokenizer(chat_template=tiny.CHAT),
-    )
-    with torch.device(device):
-        model = tiny.model("qwen3", **({} if rehearse else QWEN3_1_7B))
+    tokenizer = tiny.tokenizer(chat_template=tiny.CHAT)
     chats = [[{"role": "user", "content": f"{n} " + "x" * 200}] for n in range(count)]
     prompts = [
         tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
         for chat in chats
     ]
+
+    def new_model():
+        with torch.device(device):
+            return tiny.model("qwen3", **({} if options.rehearse else QWEN3_1_7B))
+
+    model = new_model()
+    if options.lora_rank:
+        model = new_adapter(model.bfloat16(), "base", options.lora_rank, 2 * options.lora_rank, 0)
     engine, adamw = Engine(model, tokenizer, "bf16"), torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    ours, theirs = (seconds_a_token(step, engine, adamw, prompts, new_tokens) for step in (our_step, plain_step))
-    print(
-        f"{device}, {count} x {ROLLOUTS} x {new_tokens}: {1000 * ours:.3f} ms a token, "
-        f"{theirs / ours:.2f}x generate and a padded backward pass"
-    )
-    if find_spec("trl"):
+    assert engine.is_fast
+    ours = seconds_a_token(our_step, engine, adamw, prompts, new_tokens)
+    if "plain" in options.baselines:
+        theirs = seconds_a_token(plain_step, engine, adamw, prompts, new_tokens)
+        print(f"{theirs / ours:.2f}x generate and a padded backward pass", flush=True)
+    if "trl" in options.baselines and find_spec("trl"):
         from benchmarks.trl_step import trl_step
 
-        with tempfile.TemporaryDirectory() as folder:
-            model.cpu().save_pretrained(folder)
-            del engine, adamw
-            trl = trl_step(
-                folder,
-                chats,
-                rollouts=ROLLOUTS,
-                new_tokens=new_tokens,
-                precision="bf16",
-                device=device,
-                tokenizer=tokenizer,
-            )
-        print(f"{trl['seconds'] / trl['tokens'] / ours:.2f}x TRL without vLLM")
+        del model, engine, adamw
+        gc.collect()
+        trl = trl_step(
+            new_model(), chats, rollouts=ROLLOUTS, new_tokens=new_tokens, precision="bf16",
+            lora_rank=options.lora_rank, tokenizer=tokenizer,
+        )  # fmt: skip
+        print(f"{trl['seconds'] / trl['tokens'] / ours:.2f}x TRL without vLLM, which took {trl['seconds']:.2f} s")
 
 
 if __name__ == "__main__":

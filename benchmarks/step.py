@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from benchmarks.common import MODEL, in_fresh_process, machine, matmul_limit, peak_gb
 from curverl import TrainConfig, jsonl
@@ -76,7 +77,7 @@ def one_side(options):
 
         chats = [messages(problem, config) for problem in problems]
         result = trl_step(
-            options.model,
+            AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32),
             chats,
             rollouts=8,
             new_tokens=options.new_tokens,

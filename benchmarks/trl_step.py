@@ -6,13 +6,13 @@ import time
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.coin import flip
 
 
-def trl_step(model, chats, *, rollouts, new_tokens, precision, lora_rank=0, device="cpu", tokenizer=None):
+def trl_step(model, chats, *, rollouts, new_tokens, precision, lora_rank=0, tokenizer=None):
     result = {}
 
     def reward(completions, completion_ids, **_):
@@ -25,18 +25,18 @@ def trl_step(model, chats, *, rollouts, new_tokens, precision, lora_rank=0, devi
             self.start = time.perf_counter()
 
         def on_step_end(self, args, state, control, **_):
-            if device == "cuda":
+            if model.device.type == "cuda":
                 torch.cuda.synchronize()
             result["seconds"] = time.perf_counter() - self.start
 
     with tempfile.TemporaryDirectory() as folder:
         warm_up = [[{"role": "user", "content": "What is 2 + 3?"}]] * len(chats)
         trainer = GRPOTrainer(
-            AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+            model,
             reward,
             GRPOConfig(
                 folder,
-                use_cpu=device == "cpu",
+                use_cpu=model.device.type == "cpu",
                 bf16=precision == "bf16",
                 activation_checkpointing=False,
                 per_device_train_batch_size=8,

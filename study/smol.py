@@ -34,10 +34,10 @@ def prepare(folder):
 
 
 def run(folder, scratch, settings, split):
-    asking, training = (_ASKING | {"model": folder / "start/model"}, settings | {"data": "arithmetic", "prompts": 8})
+    asking, training = (_ASKING | {"model": folder / "start/model"}, settings | {"data": "arithmetic", "prompts": 16})
     return train_and_score(
         scratch, asking, training, {"data": f"arithmetic-{split}", "limit": 48 if split == "dev" else 96}
     )
 
 
-RUNG = Rung(RULES, (5e-6, 2e-5), range(100, 101), range(3), 16, prepare, run)
+RUNG = Rung(RULES, (7e-6, 2e-5, 6e-5), range(100, 101), range(3), 20, prepare, run)

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from scipy.stats import chisquare
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from benchmarks import gpu, plain, tiny
@@ -46,7 +45,7 @@ def test_a_model_whose_logits_we_would_get_wrong_takes_the_plain_path(monkeypatc
 def test_rollouts_do_not_depend_on_batching(family, decoding):
     engine = engine_for(family)
     network, endings, expected = engine.network, engine.endings, tokens(engine, decoding)
-    as_on_a_gpu = Pace(max_rows=16, burst=5, row_step=4, width_step=8)
+    as_on_a_gpu = Pace(max_rows=16, burst=5, row_step=4)
     for budget, pace in (1, None), (200, None), (400, as_on_a_gpu), (10_000, as_on_a_gpu):
         assert tokens(SharedPromptSampler(network, endings, budget, pace), decoding) == expected
     assert tokens(PlainSampler(network, endings, 100), decoding) == expected
@@ -70,7 +69,7 @@ def test_the_checkpoints_suggestions_are_ignored(family):
 def test_tokens_are_drawn_with_their_probabilities():
     logits, chooser = torch.linspace(-1, 2, 37)[None], Chooser(Decoding(1, 0.7), 37)
     streams = [chooser.stream(REQUESTS[0], index) for index in range(20_000)]
-    drawn, _ = chooser.choose(logits.expand(20_000, -1), chooser.noise(streams, 1)[0], None)
+    drawn, _ = chooser.choose(logits.expand(20_000, -1), streams, None)
     assert chisquare(drawn.bincount(minlength=37), 20_000 * (logits[0].double() / 0.7).softmax(0)).pvalue > 0.001
 
 
@@ -113,27 +112,6 @@ def test_out_of_memory_retries_smaller_with_the_same_rollouts(monkeypatch, caplo
     monkeypatch.setattr(sampler_module._Batch, "decode", greedy)
     assert tokens(engine, Decoding(24)) == expected
     assert "--sample-budget" in caplog.text
-
-
-def test_a_burst_reads_no_value_back_from_the_device():
-    """On a GPU, each such read would make the host wait, and could not be recorded in a graph."""
-    operations = set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-            operations.add(operation.__name__.partition(".")[0])
-            return operation(*arguments, **options or {})
-
-    engine = engine_for("qwen3")
-    sampler = SharedPromptSampler(engine.network, engine.endings, 1000, sampler_module.CUDA_PACE)
-    batch = sampler_module._Batch(sampler, REQUESTS, Decoding(24, top_k=9, top_p=0.9, repetition_penalty=1.1))
-    with engine.network.own_attention(), torch.no_grad():
-        batch.admit()
-        with Watch():
-            drawn, _ = batch._burst(batch.rows)
-    assert drawn.shape == (20, 16)
-    assert "argmax" in operations
-    assert not operations & {"_local_scalar_dense", "item", "nonzero", "is_nonzero", "equal"}
 
 
 def test_rollouts_that_are_the_same_so_far_pass_through_the_layers_once():

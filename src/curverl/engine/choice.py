@@ -30,14 +30,12 @@ class Chooser:
     def stream(request: Request, index: int) -> np.random.Generator:
         return np.random.default_rng([*request.key, index])
 
-    def noise(self, streams: Sequence[np.random.Generator], tokens: int) -> Tensor:
-        """Shape (tokens, rows, blocks + block)."""
-        shape = (tokens, self.blocks + self.block)
-        draws = np.stack([stream.standard_exponential(shape) for stream in streams], axis=1)
-        return torch.from_numpy(draws).float().clamp_min_(1e-30)
-
     def choose(
-        self, logits_UV: Tensor, noise: Tensor, seen_RV: Tensor | None, source_R: Tensor | None = None
+        self,
+        logits_UV: Tensor,
+        streams: Sequence[np.random.Generator],
+        seen_RV: Tensor | None,
+        source_R: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The tokens, and (log-probability, entropy) at the temperature, before any filter or penalty.
 
@@ -55,7 +53,7 @@ class Chooser:
             probs = (torch.where(seen_RV, penalised, logits_RV) / temperature).softmax(-1)
             row_R = torch.arange(len(probs), device=probs.device)
         greedy = self.decoding.temperature == 0
-        token_R = probs.argmax(-1)[row_R] if greedy else self._race(self.truncate(probs), row_R, noise)
+        token_R = probs.argmax(-1)[row_R] if greedy else self._race(self.truncate(probs), row_R, streams)
         if seen_RV is not None:
             seen_RV.scatter_(1, token_R[:, None], True)
         return token_R, torch.stack([logp_UV[source_R, token_R], entropy_U[source_R]], dim=1)
@@ -77,7 +75,12 @@ class Chooser:
             floor[wide] = _nucleus_floor(probs_RV[wide].sort(descending=True).values, top_p)
         return probs_RV.masked_fill_(probs_RV < floor, 0)
 
-    def _race(self, probs: Tensor, row_R: Tensor, noise: Tensor) -> Tensor:
+    def _race(self, probs: Tensor, row_R: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+        # A GPU is still busy with the logits while the host draws these.
+        noise = torch.empty(len(streams), self.blocks + self.block, device="cpu", pin_memory=probs.is_cuda)
+        for stream, draws in zip(streams, noise.numpy(), strict=True):
+            draws[:] = stream.standard_exponential(len(draws))
+        noise = noise.to(probs.device, non_blocking=True).clamp_min_(1e-30)
         if spare := self.blocks * self.block - self.vocabulary:
             probs = F.pad(probs, (0, spare))
         grid = probs.view(-1, self.blocks, self.block)

@@ -8,7 +8,7 @@ from torch import Tensor
 from curverl.engine.head import Head
 from curverl.engine.kernels import accumulating_linears, lean_norms, recomputed_layers
 from curverl.engine.network import Network
-from curverl.engine.objective import Branches, Objective
+from curverl.engine.objective import Branches, Completion, Objective
 from curverl.engine.packing import Piece, StemCache, batches, continue_stems, read_stems
 
 # Larger packs take more memory and are no faster.
@@ -46,11 +46,17 @@ def _chunk_pass(network: Network, head: Head, groups: list[Branches], budget: in
     members = [(stem, group, c) for stem, group in enumerate(groups) for c in group.completions]
     room = budget - sum(len(group.prompt) - 1 for group in groups)
     logprobs: list[Tensor] = []
+
+    def size(member: tuple[int, Branches, Completion]) -> int:
+        """On a GPU, each completion also holds a copy of its stem's keys and values."""
+        _, group, completion = member
+        return len(completion.tokens) + (len(group.prompt) // 16 if network.device.type == "cuda" else 0)
+
     with recomputed_layers(network, training and max(len(c.tokens) for _, _, c in members) > room):
         stems = read_stems(network, [group.prompt for group in groups])
         # Cut the graph at the stems' keys and values, where the completions' gradients then collect.
         cut: StemCache = {layer: [(_leaf(key), _leaf(value)) for key, value in pairs] for layer, pairs in stems.items()}
-        for pack in batches(members, lambda member: len(member[2].tokens), min(room, full_pack)):
+        for pack in batches(members, size, min(room, full_pack)):
             pieces = [Piece([g.prompt[-1], *c.tokens[:-1]], stem, len(g.prompt) - 1) for stem, g, c in pack]
             hidden = continue_stems(network, pieces, cut)
             logp, hidden_grad = head.run(hidden, [c for _, _, c in pack])

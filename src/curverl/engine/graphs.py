@@ -1,9 +1,17 @@
 """CUDA graphs: record a function once for each shape of its input, and replay it."""
 
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor
+    output: Tensor
 
 
 class Graphs:
@@ -11,23 +19,39 @@ class Graphs:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._recorded: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        self._recorded: dict[torch.Size, _Recording | None] = {}
 
-    def run(self, function: Callable[..., Tensor], variant: Hashable, *inputs: Tensor) -> Tensor:
-        key = (variant, *(x.shape for x in inputs))
-        if key not in self._recorded:
-            self._recorded[key] = self._record(function, [x.clone() for x in inputs])
-        graph, buffers, output = self._recorded[key]
-        for buffer, x in zip(buffers, inputs, strict=True):
-            buffer.copy_(x)
-        graph.replay()
-        return output
+    def run(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        if inputs.shape not in self._recorded:
+            self._recorded[inputs.shape] = self._record(function, inputs.clone())
+        if (recording := self._recorded[inputs.shape]) is None:
+            return function(inputs)
+        recording.inputs.copy_(inputs)
+        recording.graph.replay()
+        return recording.output
 
-    def _record(
-        self, function: Callable[..., Tensor], buffers: list[Tensor]
-    ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
-        function(*buffers)  # Libraries allocate their workspaces on first use, which a recording must not see.
+    def _record(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> _Recording | None:
+        # This first run also compiles kernels and allocates workspaces, which a recording must not see.
+        if _waits_for_the_device(lambda: function(inputs)):
+            return None
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            output = function(*buffers)
-        return graph, buffers, output
+            output = function(inputs)
+        return _Recording(graph, inputs, output)
+
+
+def _waits_for_the_device(work: Callable[[], object]) -> bool:
+    """Some models branch on a value, such as the position. They cannot be recorded, and trying breaks the stream."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return False

@@ -137,6 +137,10 @@ def lean_norms(network: Network) -> AbstractContextManager[None]:
     """For RMSNorm as Llama and Qwen write it."""
 
     def forward(module: Any, x: Tensor) -> Any:
+        if x.is_cuda:
+            with torch.autocast("cuda", enabled=False):
+                normed = F.rms_norm(x, module.weight.shape, module.weight.to(x.dtype), module.variance_epsilon)
+            return normed.to(network.dtype)  # Or each product that reads it would cast, and keep, its own copy.
         if not x.dtype == module.weight.dtype == torch.float32:
             return type(module).forward(module, x)
         return _RMSNorm.apply(x, module.weight, module.variance_epsilon)  # type: ignore[no-untyped-call]

@@ -12,7 +12,6 @@ from typing import TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 
 from curverl.engine.network import Layer, Network
 
@@ -76,11 +75,14 @@ class _PackedAttention:
     def __init__(self, spans: list[_Span], stems: StemCache, record: StemCache | None) -> None:
         self.spans, self.stems, self.record = spans, stems, record
         self.sizes = [sum(span.lengths) for span in spans]
+        self._bounds: Tensor | None = None
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         own = list(zip(key.split(self.sizes, 2), value.split(self.sizes, 2), strict=True))
         if self.record is not None:
             self.record.setdefault(layer.module, own)  # A recomputed layer calls again.
+        if _fits_flash(layer, key, value):
+            return self._flash(layer, query, key, value)
         outputs = []
         for span, q, (k, v) in zip(self.spans, query.split(self.sizes, 2), own, strict=True):
             if span.offset:
@@ -90,14 +92,36 @@ class _PackedAttention:
                 outputs += [block.transpose(1, 2) for block in _attend(layer, span, q, k, v)]
         return torch.cat(outputs, 1)
 
+    def _flash(self, layer: Layer, query: Tensor, *own: Tensor) -> Tensor:
+        """One call for the pack, in which each piece has a copy of its stem before its own keys and values."""
+        pieces = [(span, length) for span in self.spans for length in span.lengths if length]
+        lengths, widths = [n for _, n in pieces], [span.offset + n for span, n in pieces]
+        if self._bounds is None:
+            self._bounds = torch.tensor([[0, *lengths], [0, *widths]]).cumsum(1).to(query.device, torch.int32)
+        joined = []
+        for which, x in enumerate(own):
+            parts = []
+            for (span, _), part in zip(pieces, x.split(lengths, 2), strict=True):
+                parts += [self.stems[layer.module][span.stem][which], part] if span.offset else [part]
+            joined.append(torch.cat(parts, 2))
+        window = {"window_size_left": layer.window - 1, "window_size_right": 0} if layer.window else {}
+        output: Tensor = torch.ops.aten._flash_attention_forward(
+            *(x.squeeze(0).transpose(0, 1) for x in (query, *joined)), *self._bounds, max(lengths), max(widths),
+            dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=layer.scale, **window,
+        )[0]  # fmt: skip
+        return output[None]
+
+
+def _fits_flash(layer: Layer, key: Tensor, value: Tensor) -> bool:
+    size = key.shape[3]
+    if not key.is_cuda or key.dtype != torch.bfloat16 or layer.softcap or size != value.shape[3]:
+        return False
+    return size % 8 == 0 and size <= 256 and torch.cuda.get_device_capability(key.device) >= (8, 0)
+
 
 def _attend(layer: Layer, span: _Span, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
     if q.is_cuda or layer.softcap:
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    if q.is_cuda and len(span.lengths) == 1 and not layer.softcap and not layer.window:
-        causal = causal_lower_right(q.shape[2], k.shape[2])
-        yield F.scaled_dot_product_attention(q, k, v, causal, scale=layer.scale)
-        return
     start = 0
     for block in q.split(_QUERY_BLOCK, 2):
         bias = span.bias(start, block, layer.window)

@@ -38,7 +38,7 @@ class PlainSampler:
             seen = prompts.new_zeros(len(rollouts), network.vocabulary, dtype=torch.bool).scatter_(1, prompts, True)
 
         def force_choice(_: Tensor, logits: Tensor) -> Tensor:
-            tokens, figures = chooser.choose(logits.float(), chooser.noise(streams, 1)[0].to(logits.device), seen)
+            tokens, figures = chooser.choose(logits.float(), streams, seen)
             for row, (token, (logprob, entropy)) in enumerate(zip(tokens.tolist(), figures.tolist(), strict=True)):
                 if not ended[row]:
                     append(rollouts[row], token, logprob, entropy)

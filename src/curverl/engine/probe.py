@@ -27,13 +27,16 @@ def fast_path_obstacle(network: Network, endings: Endings) -> str | None:
         windowed = "sliding_attention" in kinds if kinds else getattr(network.config, "sliding_window", None)
         if windowed and not any(layer.window for layer in layers):
             return "it applies its sliding window in its own way"
-        gap = _gap(exact, endings)
+        # A GPU has other kernels for bf16.
+        checked = [exact, network] if network.device.type == "cuda" and network.dtype != exact.dtype else [exact]
+        gaps = {one.dtype: _gap(one, endings) for one in checked}
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Foreign model code can fail in any way on packed input.
         return f"it does not run on packed input ({type(error).__name__}: {error})"
-    if not gap <= _TOLERANCE[exact.dtype]:
-        return f"its log-probabilities differ from the stock forward pass by {gap:.2g}"
+    for dtype, gap in gaps.items():
+        if not gap <= _TOLERANCE[dtype]:
+            return f"its log-probabilities differ from the stock forward pass by {gap:.2g}"
     return None
 
 

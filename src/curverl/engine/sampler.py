@@ -1,18 +1,19 @@
 """Continuous batching over shared prompts."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from curverl.engine import decode_cpu
 from curverl.engine.cache import Cache, Layout, Twins
 from curverl.engine.choice import Chooser, append
 from curverl.engine.graphs import Graphs
 from curverl.engine.kernels import frozen_linears, lean_norms
-from curverl.engine.network import Network
+from curverl.engine.network import Attention, Network
 from curverl.engine.packing import batches, read_stems
 from curverl.engine.rollouts import Decoding, Endings, Request, Rollout
 
@@ -25,12 +26,16 @@ class Pace:
 
     max_rows: int
     burst: int = 1  # tokens between two looks at the results; a look makes the host wait for a GPU
-    row_step: int = 1  # shapes are rounded up to these steps, so that few graphs are recorded
-    width_step: int = 1
+    row_step: int = 1
+
+    def padded(self, rows: int) -> int:
+        """At most four sizes to a doubling, so that few graphs are recorded."""
+        step = max(self.row_step, 1 << rows.bit_length() >> 3) if self.row_step > 1 else 1
+        return -(-rows // step) * step
 
 
 CPU_PACE = Pace(max_rows=256)
-CUDA_PACE = Pace(max_rows=1024, burst=16, row_step=16, width_step=256)
+CUDA_PACE = Pace(max_rows=1024, burst=16, row_step=16)
 
 
 class SharedPromptSampler:
@@ -47,6 +52,7 @@ class SharedPromptSampler:
             while batch.waiting or batch.rows:
                 with torch.inference_mode():
                     batch.admit()
+                    batch.close_gaps()
                     ended = batch.decode()
                 yield from ended
 
@@ -58,8 +64,12 @@ class _Row:
     history: Hashable  # equal for rows of one prompt that have drawn the same tokens
 
 
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+def _attention_for(device: torch.device) -> Callable[[Cache, Layout], Attention]:
+    if device.type != "cuda":
+        return decode_cpu.attention
+    from curverl.engine import decode_cuda  # Triton comes with PyTorch's CUDA builds only.
+
+    return decode_cuda.attention
 
 
 class _Batch:
@@ -90,6 +100,7 @@ class _Batch:
         self.capacity = next(fitting, 1)
         self.stem_capacity = stems_for(self.capacity)
         self.cache = Cache(self.capacity, self.row_tokens, self.stem_capacity, self.stem_tokens)
+        self.attention = _attention_for(self.network.device)
         self.graphs = Graphs() if self.network.device.type == "cuda" else None
         self.seen: Tensor | None = None
         if decoding.repetition_penalty != 1:
@@ -97,7 +108,7 @@ class _Batch:
             self.seen = torch.zeros(shape, dtype=torch.bool, device=self.network.device)
 
     def admit(self) -> None:
-        """Give free rows to waiting rollouts, and close the gaps that remain."""
+        """Give free rows to waiting rollouts."""
         self.rows += [None] * min(self.capacity - len(self.rows), len(self.waiting))
         new_requests = []
         for place, row in enumerate(self.rows):
@@ -116,20 +127,25 @@ class _Batch:
         for pack in batches(new_requests, lambda r: len(self.requests[r].prompt), _PREFILL_TOKENS):
             stems = read_stems(self.network, [self.requests[r].prompt for r in pack])
             self.cache.store_stems([self.stem_places[r] for r in pack], stems)
-        while None in self.rows:
-            if (last := self.rows.pop()) is not None:
-                gap = self.rows.index(None)
-                self.rows[gap] = last
-                self.cache.move(len(self.rows), gap, len(last.rollout.tokens))
-                if self.seen is not None:
-                    self.seen[gap] = self.seen[len(self.rows)]
+
+    def close_gaps(self) -> None:
+        count = len(self.rows) - self.rows.count(None)
+        gaps = [place for place in range(count) if self.rows[place] is None]
+        if movers := {place: row for place, row in enumerate(self.rows) if row and place >= count}:
+            sources, targets = self.network.tensor([list(movers), gaps])
+            self.cache.move(sources, targets, max(len(row.rollout.tokens) for row in movers.values()))
+            if self.seen is not None:
+                self.seen[targets] = self.seen[sources]
+            for gap, row in zip(gaps, movers.values(), strict=True):
+                self.rows[gap] = row
+        del self.rows[count:]
 
     def decode(self) -> list[Rollout]:
         """Extend every row by one burst of tokens, and return the rollouts that ended."""
         rows = [row for row in self.rows if row is not None]
         if not rows:
             return []
-        tokens, figures = self._burst(rows)
+        tokens, figures = self._burst(rows, self._standing(rows))
         ended = []
         for place, (rollout, new, logged) in enumerate(
             zip((row.rollout for row in rows), tokens.tolist(), figures.tolist(), strict=True)
@@ -145,45 +161,36 @@ class _Batch:
                     break
         return ended
 
-    def _burst(self, rows: list[_Row]) -> tuple[Tensor, Tensor]:
-        count, pace = len(rows), self.pace
-        # Spare rows repeat the first rollout, in cache rows that no rollout owns.
-        spare = min(_round_up(count, pace.row_step), self.capacity) - count
-        rollouts = [row.rollout for row in rows + rows[:1] * spare]
-        prompts = [self.requests[rollout.request].prompt for rollout in rollouts]
-        lengths = [len(rollout.tokens) for rollout in rollouts]
-        stem_lengths = [len(prompt) - 1 for prompt in prompts]
-        widths = (
-            min(_round_up(max(lengths) + pace.burst, pace.width_step), self.row_tokens),
-            min(_round_up(max(1, *stem_lengths), pace.width_step), self.stem_tokens),
-        )
-        token_R = self.network.tensor([(r.tokens or p)[-1] for r, p in zip(rollouts, prompts, strict=True)])
-        length_R, *seating = map(self.network.tensor, (lengths, stem_lengths, *self._seats(rows, spare)))
-        noise = self.chooser.noise([row.stream for row in rows], pace.burst).to(self.network.device)
+    def _standing(self, rows: list[_Row]) -> Tensor:
+        """Each row's newest token, above its `Layout`. Spare rows hold nothing, in cache rows that no rollout owns."""
+        columns = []
+        for rollout in (row.rollout for row in rows):
+            prompt, stem = self.requests[rollout.request].prompt, self.stem_places[rollout.request]
+            columns.append(((rollout.tokens or prompt)[-1], len(rollout.tokens), len(prompt) - 1, stem))
+        spare = min(self.pace.padded(len(rows)), self.capacity) - len(rows)
+        return self.network.tensor(columns + [(0, 0, 0, 0)] * spare).T.contiguous()
 
+    def _burst(self, rows: list[_Row], standing: Tensor) -> tuple[Tensor, Tensor]:
+        count, network, streams = len(rows), self.network, [row.stream for row in rows]
         # A recorded graph has fixed shapes, and a GPU gains little from fewer rows.
-        twins = self._twins(rows) if pace.burst == 1 and not spare and not self.graphs else None
+        twins = self._twins(rows) if self.pace.burst == self.pace.row_step == 1 else None
 
-        def logits(token_R: Tensor, *fields: Tensor) -> Tensor:
-            layout = Layout(*fields)
-            position_R = layout.stem_length_R + layout.length_R
-            attention = self.cache.attention(layout, *widths)
+        def hidden(standing: Tensor) -> Tensor:
+            token_R, layout = standing[0], Layout(*standing[1:])
+            position_R, attention = layout.stem_length_R + layout.length_R, self.attention(self.cache, layout)
             if twins:
-                token_R, position_R, attention = (
-                    token_R[twins.first],
-                    position_R[twins.first],
-                    twins.around(attention),
-                )
-            return self.network.logits(self.network.hidden(token_R[:, None], position_R[:, None], attention)[:, 0])
+                token_R, position_R, attention = token_R[twins.first], position_R[twins.first], twins.around(attention)
+            return network.hidden(token_R[:, None], position_R[:, None], attention)[:, 0]
 
         seen = None if self.seen is None else self.seen[:count]
+        token_R, length_R = standing[:2, :count]
         drawn = []
-        for step in range(min(pace.burst, self.row_tokens - min(lengths))):
+        for _ in range(min(self.pace.burst, self.row_tokens - min(len(row.rollout.tokens) for row in rows))):
+            logits_UV = network.logits((self.graphs.run(hidden, standing) if self.graphs else hidden(standing))[:count])
+            drawn.append(self.chooser.choose(logits_UV, streams, seen, twins.of_row if twins else None))
+            token_R.copy_(drawn[-1][0])
             # A row that ends inside the burst runs on, within bounds, and its surplus is dropped.
-            inputs = (token_R, (length_R + step).clamp_max(self.row_tokens - 1), *seating)
-            logits_UV = self.graphs.run(logits, widths, *inputs) if self.graphs else logits(*inputs)
-            drawn.append(self.chooser.choose(logits_UV[:count], noise[step], seen, twins.of_row if twins else None))
-            token_R[:count] = drawn[-1][0]
+            length_R.add_(1).clamp_max_(self.row_tokens - 1)
         return torch.stack([token for token, _ in drawn], 1), torch.stack([figure for _, figure in drawn], 1)
 
     def _twins(self, rows: list[_Row]) -> Twins | None:
@@ -194,15 +201,3 @@ class _Batch:
             row.history = histories[place]
         first = np.unique(of_row, return_index=True)[1]
         return Twins(self.network.tensor(first), self.network.tensor(of_row)) if len(places) < len(rows) else None
-
-    def _seats(self, rows: list[_Row], spare: int) -> tuple[list[list[int]], list[int]]:
-        places = [self.stem_places[row.rollout.request] for row in rows]
-        stems = min(_round_up(max(places) + 1, self.pace.row_step), self.stem_capacity)
-        members: list[list[int]] = [[] for _ in range(stems)]
-        seats = []
-        for row, place in enumerate(places):
-            seats.append((place, len(members[place])))
-            members[place].append(row)
-        width = _round_up(max(map(len, members)), min(self.pace.row_step, 8))
-        padded = [rows_of_stem + [0] * (width - len(rows_of_stem)) for rows_of_stem in members]
-        return padded, [place * width + seat for place, seat in seats] + [0] * spare
