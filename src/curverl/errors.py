@@ -16,6 +16,10 @@ class Stopped(KeyboardInterrupt):
         self.exit_code = exit_code
 
 
+class RankDied(Stopped):
+    """The team is no longer whole, so nothing more can be saved."""
+
+
 def excerpt(value: object, limit: int = 60) -> str:
     """Users' text inside a message: short, quoted, and with control characters escaped."""
     text = str(value)

@@ -41,8 +41,11 @@ def publish(partial: Path, path: Path) -> None:
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        reason = error.strerror or error
+    except Exception as error:
+        # The Rust libraries under transformers report a full disk in types of their own.
+        if isinstance(error, UserError) or not (isinstance(error, OSError) or "os error" in str(error)):
+            raise
+        reason = getattr(error, "strerror", None) or error
         raise UserError(
             f"cannot write {path}: {reason}. Free some space or fix the path, then run the command again"
         ) from None

@@ -100,6 +100,11 @@ def test_a_model_stops_as_its_template_and_generation_config_say():
     assert (endings.end_tokens, endings.model_stop) == ({0, 1, 9}, ("</s>",))
 
 
+def test_a_template_that_refuses_an_answer_leaves_the_declared_end_tokens():
+    strict = tiny.tokenizer(chat_template="{{ raise_exception('a system message must come first') }}")
+    assert find_endings(tiny.model(), strict).end_tokens == {0}
+
+
 def test_out_of_memory_retries_smaller_with_the_same_rollouts(monkeypatch, caplog):
     engine: Engine = engine_for("llama")
     expected, real = tokens(engine, Decoding(24)), sampler_module._Batch.decode

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -62,3 +63,15 @@ def test_a_run_folder_is_asked_as_it_was_trained(recipe, plan, no_report):
     curverl.train(recipe, response_prefix="Wh", steps=2)
     with pytest.raises(ValueError, match=r"at step 1.*at step 2"):
         curverl.evaluate(plan, model=run)
+
+
+def test_samples_that_a_grader_failed_on_are_graded_once_it_is_fixed(plan, tmp_path):
+    grader = tmp_path / "mine.py"
+    plan["grader"] = f"{grader}:low"
+    grader.write_text("def low(completion, gold): return int(completion[0]) < 4")
+    with contextlib.suppress(ValueError):
+        curverl.evaluate(plan)
+    assert None in [row["reward"] for row in read_lines(plan["out"] / "samples.jsonl")]
+    grader.write_text("def low(completion, gold): return '0' <= completion[:1] < '4'")
+    assert curverl.evaluate(plan) == curverl.evaluate(plan, out=tmp_path / "fresh")
+    assert drawn(plan["out"]) == drawn(tmp_path / "fresh")

@@ -83,7 +83,7 @@ class Engine:
                     network or self.network, groups, temperature, objective, self.train_budget
                 )
             except (RuntimeError, MemoryError) as error:
-                needed = sum(len(g.prompt) + sum(len(c.tokens) for c in g.completions) for g in groups)
+                needed = sum(group.size for group in groups)
                 self.train_budget = self._halved(error, min(self.train_budget, needed), 1, "--train-budget")
             self._release()
 

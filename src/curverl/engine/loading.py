@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from curverl import jsonl
@@ -126,6 +127,9 @@ def _end_of_turn(tokenizer: Any) -> set[int]:
         return set()
     answer = "The answer"
     chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": answer}]
-    _, found, tail = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
+    try:
+        _, found, tail = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
+    except TemplateError:  # It wants a system message, say, or no answer. The declared end tokens remain.
+        return set()
     first = tokenizer.encode(tail.strip(), add_special_tokens=False)[:1] if found else []
     return {token for token in first if getattr(tokenizer.added_tokens_decoder.get(token), "special", False)}

@@ -25,6 +25,10 @@ class Branches:
     prompt: Sequence[int]
     completions: list[Completion]
 
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(len(completion.tokens) for completion in self.completions)
+
 
 @dataclass(frozen=True)
 class Objective:

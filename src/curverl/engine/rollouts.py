@@ -1,7 +1,7 @@
 """What goes into a sampler and what comes out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
 
@@ -13,6 +13,10 @@ class Decoding:
     top_k: int = 0
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: object) -> "Decoding":
+        return cls(*(getattr(settings, own.name) for own in fields(cls)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from curverl.errors import Stopped, UserError
+from curverl.errors import RankDied, UserError
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Team:
             yield
         except RuntimeError as error:
             if self.size > 1 and (isinstance(error, dist.DistError) or "gloo" in str(error).lower()):
-                raise Stopped(
+                raise RankDied(
                     "another process of this run died; the same command goes on from what was saved", 1
                 ) from None
             raise

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from curverl import usercode
 from curverl.engine.config import ModelSettings, located
 from curverl.errors import UserError
 from curverl.evaluation.config import EvalConfig
@@ -35,7 +36,7 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
         path, step = run.newest_model()
         weights, trained = str(path), run.config()
         inherited = {key: trained[key] for key in _INHERITED if key in trained}
-        if trained["grader"] in ("math", "math-verify"):  # A folder never names the code that is run.
+        if not usercode.is_reference(trained["grader"]):  # A folder never names the code that is run.
             inherited["grader"] = trained["grader"]
         config = EvalConfig.load(inherited | config.model_dump(exclude_unset=True))
 

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from curverl import files, jsonl
+from curverl import files, jsonl, usercode
 from curverl.engine.rollouts import Decoding, Request, Sampler
 from curverl.engine.team import Team
 from curverl.errors import UserError
 from curverl.evaluation.config import EvalConfig, EvalPlan
 from curverl.evaluation.examiner import Examiner
-from curverl.evaluation.samples import read_samples
+from curverl.evaluation.samples import Sample, read_samples
 from curverl.evaluation.scoring import tally
 from curverl.grading.graders import Grader
 from curverl.problems import dataset
+from curverl.problems.config import ColumnSettings
 from curverl.problems.dataset import Dataset
 from curverl.problems.prompts import Prompt, fit_prompts
 from curverl.progress import progress
@@ -26,21 +27,13 @@ from curverl.stats.scores import summarise
 _EVALUATION = 2  # Keeps these random numbers apart from training's.
 # What may differ when an evaluation goes on. The data are compared by content.
 _FREE = {
-    "samples",
-    "k",
-    "majority",
-    "out",
-    "device",
-    "sample_budget",
-    "trust_remote_code",
-    "grader_workers",
-    "grader_timeout",
-}
-_FREE |= {"data", "problem_column", "gold_column", "prompt_template", "split", "limit"}
+    "samples", "k", "majority", "out", "device", "sample_budget", "trust_remote_code", "grader_workers",
+    "grader_timeout", *ColumnSettings.model_fields,
+}  # fmt: skip
 
 
 def load_benchmarks(plan: EvalPlan, grader: str, flags: str = "--") -> dict[str, Dataset]:
-    custom = grader not in ("math", "math-verify")
+    custom = usercode.is_reference(grader)
     benchmarks: dict[str, Dataset] = {}
     for source in plan.data:
         loaded = dataset.load(source, plan, usual_split="test", flags=flags, keep_rows=custom)
@@ -50,6 +43,10 @@ def load_benchmarks(plan: EvalPlan, grader: str, flags: str = "--") -> dict[str,
             )
         benchmarks[loaded.name] = loaded
     return benchmarks
+
+
+def _is_graded(sample: Sample) -> bool:
+    return sample.row.get("reward", "") is not None
 
 
 @dataclass(frozen=True)
@@ -113,15 +110,21 @@ class Exam:
         done: dict[str, dict[str, set[int]]] = {name: defaultdict(set) for name in self.prompts}
         for name in self.prompts:
             if (file := self._file(folder, name)).exists():
+                failures = 0
                 for sample in read_samples([file]):
-                    done[name][sample.problem_id].add(sample.row.get("sample", -1))
+                    if _is_graded(sample):
+                        done[name][sample.problem_id].add(sample.row.get("sample", -1))
+                    else:
+                        failures += 1
                 with files.writing(file):
                     jsonl.mend(file)
+                if failures:  # They are drawn and graded again, since the grader may have been fixed.
+                    with files.replacing(file) as partial:
+                        jsonl.append(partial, [s.row for s in read_samples([file]) if _is_graded(s)])
         return done
 
     def _draw(self, file: Path, name: str, wanted: list[tuple[int, int]], sampler: Sampler, grader: Grader) -> None:
         config, indices = self.config, defaultdict[int, list[int]](list)
-        assert config.max_new_tokens is not None
         for place, index in wanted:
             indices[place].append(index)
         prompts = [self.prompts[name][place] for place in indices]
@@ -130,14 +133,7 @@ class Exam:
         requests = [
             Request(p.tokens, (*key, p.problem.id), own) for p, own in zip(prompts, indices.values(), strict=True)
         ]
-        decoding = Decoding(
-            config.max_new_tokens,
-            config.temperature,
-            config.top_p,
-            config.top_k,
-            config.repetition_penalty,
-            config.stop,
-        )
+        decoding = Decoding.of(config)
         right = Counter[bool]()
         with progress(f"Sampling {name}", len(wanted)) as advance:
             for graded in Examiner(sampler, grader, decoding, config.response_prefix).examine(problems, requests):

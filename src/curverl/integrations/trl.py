@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from trl import GRPOTrainer
 
-from curverl import files, jsonl
+from curverl import files
 from curverl.errors import UserError
 from curverl.grading.config import GraderSettings
 from curverl.grading.graders import Grader, alternatives
+from curverl.integrations.checkpoint import STATE_FILE, restore
 from curverl.weighting.estimator import Estimator, Preview
 from curverl.weighting.summary import scalars, summarise
 
@@ -21,7 +22,6 @@ __all__ = ["CurveRLTrainer", "make_reward", "math_reward"]
 
 log = logging.getLogger(__name__)
 
-_STATE_FILE = "curverl.json"
 _GOLD_COLUMNS = ("gold", "answer", "ground_truth", "reward_model", "solution")
 
 
@@ -77,15 +77,13 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
             # A resume inside a generation's steps generates it again, so the window must not hold it yet.
             is_inside = self._step % (self.args.steps_per_generation * self.num_iterations)
             folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
-            files.write_json(folder / _STATE_FILE, self._window_before if is_inside else self.estimator.state_dict())
+            files.write_json(folder / STATE_FILE, self._window_before if is_inside else self.estimator.state_dict())
         super()._save_checkpoint(model, trial)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint and (Path(checkpoint) / _STATE_FILE).exists():
-            self.estimator.load_state_dict(jsonl.read_json(Path(checkpoint) / _STATE_FILE))
-        elif checkpoint and self.estimator._window:
-            log.warning("%s has no %s, so the window starts empty", checkpoint, _STATE_FILE)
+        if checkpoint:
+            restore(self.estimator, Path(checkpoint))
 
 
 def _check(config: Any, rule: Any, estimator: Estimator) -> None:

@@ -90,16 +90,17 @@ def load(
     return dataset
 
 
-def warn_of_overlap(training: Dataset, evaluation: Dataset) -> None:
+def warn_of_overlap(training: Dataset, *evaluations: Dataset) -> None:
     """Letter case, spacing and a sentence that asks for a box do not make a problem new."""
 
     def essence(problem: Problem) -> str:
         asks = "\\boxed" in problem.text or "step by step" in problem.text
         return "".join(((asks and _ASKS_FOR_FORMAT.sub("", problem.text).strip()) or problem.text).casefold().split())
 
-    trained = set(map(essence, training.problems))
-    if shared := sum(essence(problem) in trained for problem in evaluation.problems):
-        log.warning(
-            "%d of the %d problems in %s also stand in the training data, so its scores will overstate the gain",
-            shared, len(evaluation.problems), evaluation.source,
-        )  # fmt: skip
+    trained = set(map(essence, training.problems if evaluations else ()))
+    for evaluation in evaluations:
+        if shared := sum(essence(problem) in trained for problem in evaluation.problems):
+            log.warning(
+                "%d of the %d problems in %s also stand in the training data, so its scores will overstate the gain",
+                shared, len(evaluation.problems), evaluation.source,
+            )  # fmt: skip

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from curverl.report.canvas import Chart, colour, draw, short
+from curverl.report.canvas import COLOURS, Chart, colour, draw, short
 from curverl.report.sources import Trained
 from curverl.weighting.estimator import Estimator
 from curverl.weighting.groups import Floats, Groups
@@ -40,7 +40,7 @@ def training_charts(runs: Sequence[Trained]) -> Iterator[Chart]:
 
     def style(number: int) -> dict[str, str]:
         """Many runs are told apart by rule alone."""
-        run, by_rule = runs[number], len(runs) > 8 and len(rules) > 1
+        run, by_rule = runs[number], len(runs) > len(COLOURS) and len(rules) > 1
         label = str(run.config.get("rule")) if by_rule else run.label
         shade = colour(rules.index(run.config.get("rule")) if by_rule else number)
         return {"color": shade} | ({"label": short(label)} if len(runs) > 1 else {})

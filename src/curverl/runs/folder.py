@@ -1,6 +1,5 @@
 """An output folder: whose it is, who is writing to it, and what it was started with."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +12,6 @@ from filelock import FileLock, Timeout
 from curverl import files, jsonl
 from curverl.errors import UserError, excerpt
 from curverl.settings import Settings, flag, read_recipe
-
-log = logging.getLogger(__name__)
 
 # For each kind of folder, the version of each format in it.
 FORMATS = {

@@ -43,8 +43,7 @@ log = logging.getLogger(__name__)
 def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Iterator[Trainer]:
     run = Run(Path(config.out))
     benchmarks = load_benchmarks(config.eval, config.grader, "--eval-")
-    for benchmark in benchmarks.values():
-        warn_of_overlap(data, benchmark)
+    warn_of_overlap(data, *benchmarks.values())
     device = hardware.choose_device(config.device)
     start = str(Run(Path(config.model)).newest_model()[0]) if Run(Path(config.model)).kind == "run" else config.model
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
@@ -80,12 +79,8 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
 
         how = Drawing(config.prompt_sampling, config.prompt_floor, config.curriculum_steps, ease, kernel)
         selector = Selector(estimator, len(prompts), config.rollouts, config.seed, how)
-        decoding = Decoding(
-            new_tokens, config.temperature, config.top_p, config.top_k, config.repetition_penalty, config.stop
-        )
-        collector = Collector(
-            config, prompts, selector, Examiner(engine, grader, decoding, config.response_prefix), team
-        )
+        examiner = Examiner(engine, grader, Decoding.of(config), config.response_prefix)
+        collector = Collector(config, prompts, selector, examiner, team)
         optimiser = Optimiser(model, config, team)
         checkpoints = Checkpoints(config, run, engine, optimiser, team)
         with closing(Trackers(config, step + 1, run_id, team.leads)) as trackers:

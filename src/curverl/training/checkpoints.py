@@ -1,8 +1,6 @@
 """Writing checkpoints, and the models that are made from them."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +30,7 @@ class Checkpoints:
         partial = files.partial_of(path)
 
         def write() -> None:
-            with files.writing(path), _as_os_errors():
+            with files.writing(path):
                 partial.mkdir(parents=True, exist_ok=True)
                 self.optimiser.save(partial)
                 if self.team.leads:
@@ -55,27 +53,16 @@ class Checkpoints:
         return jsonl.read_json(self.run.at("checkpoints", step) / STATE)
 
     def keep_model(self, step: int) -> None:
-        with files.replacing(self.run.at("models", step)) as partial, _as_os_errors():
+        with files.replacing(self.run.at("models", step)) as partial:
             save_model(self.engine.model, self.engine.tokenizer, partial)
 
     def export(self, step: int) -> None:
         """`model/`: whole, in fp32, with any adapter merged."""
         checkpoint = self.run.at("checkpoints", step)
-        with files.replacing(self.run.path / "model") as partial, _as_os_errors():
+        with files.replacing(self.run.path / "model") as partial:
             if self.config.lora_rank:
                 merged = load_model(str(checkpoint), torch.float32, torch.device("cpu"), self.config.trust_remote_code)
                 save_model(merged, self.engine.tokenizer, partial)
             else:
                 shutil.copytree(checkpoint, partial, ignore=_NOT_THE_MODEL)
         self.run.note(model_step=step)
-
-
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """The Rust libraries under transformers report a full disk in types of their own."""
-    try:
-        yield
-    except Exception as error:
-        if "os error" in str(error):
-            raise OSError(str(error)) from error
-        raise

@@ -45,7 +45,7 @@ def distinct_work(groups: Sequence[Group], advantages_BN: Floats, every_rollout:
 
 def share_of(work: list[Branches], team: Team) -> list[Branches]:
     """The largest group first, each to the rank that has least."""
-    sizes = [len(group.prompt) + sum(len(c.tokens) for c in group.completions) for group in work]
+    sizes = [group.size for group in work]
     loads, owners = [0] * team.size, {}
     for place in sorted(range(len(work)), key=lambda place: -sizes[place]):
         owners[place] = loads.index(min(loads))

@@ -1,6 +1,7 @@
 """What a resume keeps, what it may change, and where it starts."""
 
 from curverl.errors import UserError
+from curverl.problems.config import ColumnSettings
 from curverl.problems.dataset import Dataset
 from curverl.runs.run import Run
 from curverl.training.config import TrainConfig
@@ -8,8 +9,7 @@ from curverl.training.config import TrainConfig
 # These do not decide what is learnt, or are compared through the problems that they lead to.
 _FREE = {
     "steps", "out", "save_every", "keep_checkpoints", "keep_every", "tracker", "device", "sample_budget",
-    "train_budget", "trust_remote_code", "grader_workers", "grader_timeout",
-    "data", "problem_column", "gold_column", "prompt_template", "split", "limit",
+    "train_budget", "trust_remote_code", "grader_workers", "grader_timeout", "data", *ColumnSettings.model_fields,
 }  # fmt: skip
 
 

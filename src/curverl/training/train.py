@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from curverl import usercode
 from curverl.engine.config import located
 from curverl.problems import dataset
 from curverl.runs.run import Run
@@ -18,7 +19,7 @@ def train(config: TrainConfig | Mapping[str, Any] | str | Path | None = None, /,
     config = TrainConfig.load(config, **settings)
     run, estimator = Run(Path(config.out)), make_estimator(config)
     run.check_free("run")
-    needs_rows = config.grader not in ("math", "math-verify") or config.difficulty_column is not None
+    needs_rows = usercode.is_reference(config.grader) or config.difficulty_column is not None
     data = dataset.load(config.data, config, keep_rows=needs_rows)
     config = config.model_copy(update={"model": located(config.model), "data": located(config.data)})
     if config.device == "auto" and run.has_begun and run.config().get("device") == "cpu":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from curverl.engine.team import Team
-from curverl.errors import Stopped, UserError
+from curverl.errors import RankDied, Stopped, UserError
 from curverl.jsonl import Row
 from curverl.progress import progress
 from curverl.runs.run import Run
@@ -61,7 +61,7 @@ class Trainer:
                     row = self._train_step(self.step + 1)
                     advance(f"reward {row['reward'] or 0:.3f}, {row['useful_groups']:.0%} of groups with a gradient")
             except (Stopped, UserError) as error:
-                if self._is_whole and getattr(error, "exit_code", None) != 1:
+                if self._is_whole and not isinstance(error, RankDied):
                     self._save()
                 raise
         self.team.lead(lambda: self.checkpoints.export(self.step))

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -151,15 +151,23 @@ RULES: dict[str, Callable[..., Rule]] = {
 }
 
 
-def option_names(rule: object) -> list[str]:
+def _option_names(rule: object) -> list[str]:
     return list(inspect.signature(RULES[rule]).parameters) if isinstance(rule, str) and rule in RULES else []
+
+
+def share_options(rules: Sequence[str], options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """To each rule, those that it takes."""
+    shares = {rule: {key: options[key] for key in _option_names(rule) if key in options} for rule in rules}
+    if unused := set(options).difference(*shares.values()):
+        raise UserError(f"none of --rules takes the option {min(unused)!r}; remove it from --rule-options")
+    return shares
 
 
 def make_rule(rule: str | Rule | Function, options: Mapping[str, Any]) -> Rule:
     """From a name, a `FILE.py:NAME`, a `Rule`, or a plain function w(p)."""
     if isinstance(rule, str) and rule not in RULES and not usercode.is_reference(rule):
         raise UserError(f"unknown rule {rule!r}; {suggest(rule, RULES)} (or give FILE.py:NAME)")
-    known = option_names(rule)
+    known = _option_names(rule)
     for option in options.keys() - known:
         hint = suggest(option, known) if known else "it takes none"
         raise UserError(f"the rule {rule if isinstance(rule, str) else 'given'} has no option {option!r}; {hint}")

@@ -18,7 +18,7 @@ from curverl.stats.intervals import paired_mean
 from curverl.stats.scores import fewest_samples, per_problem
 from curverl.training.config import TrainConfig, make_estimator
 from curverl.training.train import train
-from curverl.weighting.rules import option_names
+from curverl.weighting.rules import share_options
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +29,9 @@ def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, 
         raise UserError("compare needs problems to evaluate on; give --eval-data, or `data` under [eval]")
     if len(set(rules)) < max(len(rules), 2) or seeds < 1:
         raise UserError("--rules needs two or more different rules, such as curverl,grpo, and --seeds at least 1")
-    if unused := recipe.rule_options.keys() - {option for rule in rules for option in option_names(rule)}:
-        raise UserError(f"none of --rules takes the option {min(unused)!r}; remove it from --rule-options")
+    options = share_options(rules, recipe.rule_options)
     folder = Folder(Path(recipe.out))
-    configs = {rule: [_member(recipe, rule, seed) for seed in range(seeds)] for rule in rules}
+    configs = {rule: [_member(recipe, rule, options[rule], seed) for seed in range(seeds)] for rule in rules}
     if len({own[0].out for own in configs.values()}) < len(rules):
         raise UserError("two of --rules would share a folder; give their files or functions different names")
     for own in configs.values():
@@ -50,9 +49,8 @@ def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, 
         return team.lead(lambda: _conclude(folder.path, runs))
 
 
-def _member(recipe: TrainConfig, rule: str, offset: int) -> TrainConfig:
+def _member(recipe: TrainConfig, rule: str, options: dict[str, Any], offset: int) -> TrainConfig:
     name = re.sub(r"[^\w-]+", "-", Path(rule).name.replace(".py:", "-")) if usercode.is_reference(rule) else rule
-    options = {key: value for key, value in recipe.rule_options.items() if key in option_names(rule)}
     seed, out = recipe.seed + offset, Path(recipe.out)
     changes = {"rule": rule, "rule_options": options, "seed": seed, "out": out / f"{name}-seed{seed}"}
     return TrainConfig.load(recipe.model_dump() | changes, eval={"seed": recipe.eval.seed + offset})

@@ -39,15 +39,8 @@ def examine() -> Iterator[Finding]:
             yield Finding(library, library == "torch", "not installed")
             continue
         result = subprocess.run([sys.executable, "-P", "-c", check], capture_output=True, text=True)
-        said = ((result.stderr if result.returncode else result.stdout).strip().splitlines() or ["its import crashed"])[
-            -1
-        ]
-        supported = library not in SUPPORTED or is_supported(library)
-        support = (
-            ""
-            if library not in SUPPORTED
-            else ", supported"
-            if supported
-            else f", not supported (install {SUPPORTED[library]}.x)"
-        )
-        yield Finding(library, bool(result.returncode) or not supported, f"{installed}{support}; {said}")
+        said = (result.stderr if result.returncode else result.stdout).strip().splitlines() or ["its import crashed"]
+        unsupported = library in SUPPORTED and not is_supported(library)
+        if library in SUPPORTED:
+            installed += f", not supported (install {SUPPORTED[library]}.x)" if unsupported else ", supported"
+        yield Finding(library, bool(result.returncode) or unsupported, f"{installed}; {said[-1]}")

@@ -15,7 +15,7 @@ from curverl.problems.tables import column_key, read_file
 from curverl.runs.run import Run
 from curverl.weighting.estimator import Estimator
 from curverl.weighting.groups import Floats
-from curverl.weighting.rules import option_names
+from curverl.weighting.rules import share_options
 from curverl.weighting.theory import weight_collapse
 
 _RATE_COLUMNS = ("pass_rate", "rate")
@@ -86,14 +86,13 @@ def weigh_history(
     steps: Sequence[Floats], rollouts: int, rules: Sequence[str], window: int, options: Mapping[str, Any]
 ) -> dict[str, Weighed]:
     """Rates are rounded to the nearest multiple of 1 / N."""
-    if unused := options.keys() - {option for rule in rules for option in option_names(rule)}:
-        raise UserError(f"none of --rules takes the option {min(unused)!r}; remove it from --rule-options")
+    shares = share_options(rules, options)
     passes = [np.rint(rates * rollouts).astype(np.intp) for rates in steps]
     counts, results = np.concatenate(passes), {}
     if not (useful := (counts > 0) & (counts < rollouts)).any():
         raise UserError(f"at {rollouts} rollouts every pass rate here is 0 or 1, so no prompt has a gradient to weigh")
     for rule in rules:
-        estimator = Estimator(rule, window, **{key: options[key] for key in option_names(rule) if key in options})
+        estimator = Estimator(rule, window, **shares[rule])
         by_step = [estimator._advance(np.arange(rollouts) < own[:, None]).weights for own in passes]
         weights = np.concatenate(by_step)
         totals, prompts = (np.bincount(counts, weights, rollouts + 1), np.bincount(counts, minlength=rollouts + 1))

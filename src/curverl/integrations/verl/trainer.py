@@ -1,18 +1,14 @@
 """What verl's v1 trainers gain when the rule is ours: a saved window, whole steps, and metrics."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from curverl import files, jsonl
+from curverl import files
+from curverl.integrations.checkpoint import STATE_FILE, restore
 from curverl.integrations.verl import advantages
 from curverl.weighting.estimator import Estimator
 from curverl.weighting.summary import scalars, summarise
-
-log = logging.getLogger(__name__)
-
-STATE_FILE = "curverl.json"
 
 
 def extend(stock: Any, rules: Mapping[str, str]) -> Any:
@@ -53,10 +49,7 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
                 return
             settings = self.config.trainer
             folder = Path(settings.resume_from_path) if settings.resume_mode == "resume_path" else self._step_folder()
-            if (folder / STATE_FILE).exists():
-                self.curverl.estimator.load_state_dict(jsonl.read_json(folder / STATE_FILE))
-            elif self.curverl.estimator._window:
-                log.warning("curverl: %s has no %s, so the window starts empty", folder, STATE_FILE)
+            restore(self.curverl.estimator, folder)
 
         def _step_folder(self) -> Path:
             return Path(self.config.trainer.default_local_dir) / f"global_step_{self.global_steps}"
