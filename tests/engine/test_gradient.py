@@ -37,6 +37,10 @@ def test_bf16_arithmetic_is_close_and_keeps_fp32_weights():
     assert {parameter.dtype for parameter in engine.model.parameters()} == {torch.float32}
 
 
+def test_lora_in_bf16_is_close():
+    assert 1e-4 < gradient_gap(engine_for("qwen3", precision="bf16", lora_rank=2)) < 0.1
+
+
 def test_out_of_memory_retries_smaller_without_counting_anything_twice(monkeypatch, caplog):
     engine, real = engine_for("llama"), engine_module.shared_prompt_pass
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from curverl.engine.cache import Cache, Layout
@@ -33,6 +34,12 @@ def attention(stored: Cache, layout: Layout) -> Attention:
         shared = bias(stem_width, stem_length_R + length_R, stem_length_R)[rows_SM]
         return own, shared.repeat_interleave(sharing, 1)[:, None]
 
+    @cache
+    def bags(heads: int, sharing: int, row_tokens: int) -> tuple[Tensor, Tensor]:
+        """Each query head's tokens in the flattened store, end to end, and where each head's begin."""
+        first = (torch.arange(rows * heads) * row_tokens).repeat_interleave(sharing)
+        return (first[:, None] + torch.arange(row_width)).flatten(), torch.arange(len(first)) * row_width
+
     def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys, values, *stem_stores = stored.of(layer.module, key, value)
         keys[row_R, :, length_R], values[row_R, :, length_R] = key[:, :, 0], value[:, :, 0]
@@ -40,21 +47,31 @@ def attention(stored: Cache, layout: Layout) -> Attention:
         query = query.reshape(rows, key.shape[1], -1, query.shape[3])
         heads, sharing = query.shape[1:3]
         own_bias, stem_bias = biases(layer.window, sharing, query.dtype)
-        own, own_mass = _partial(layer, query, keys[:rows, :, :row_width], values[:rows, :, :row_width], own_bias)
-        keys, values = (store[:stems, :, :stem_width] for store in stem_stores)
+        stem_keys, stem_values = (store[:stems, :, :stem_width] for store in stem_stores)
         by_stem = query[rows_SM].transpose(1, 2).flatten(2, 3)
         shared, shared_mass = (
-            x.reshape(stems, heads, members, sharing, -1).transpose(1, 2).flatten(0, 1)[seat_R]
-            for x in _partial(layer, by_stem, keys, values, stem_bias)
+            x.reshape(stems, heads, members, sharing, -1).transpose(1, 2)[seat_R]
+            for x in _partial(layer, by_stem, stem_keys, stem_values, stem_bias)
         )
-        merged = torch.lerp(own, shared, torch.sigmoid(shared_mass - own_mass).to(own.dtype))
+        keys = keys[:rows, :, :row_width]
+        if query.dtype != torch.float32 or layer.softcap:
+            own, own_mass = _partial(layer, query, keys, values[:rows, :, :row_width], own_bias)
+            merged = torch.lerp(own, shared, torch.sigmoid(shared_mass - own_mass).to(own.dtype))
+        else:
+            # The stem counts as one more key. For so few queries, summing rows beats a matrix product.
+            weights = torch.cat([own_bias.add(query @ keys.mT, alpha=layer.scale), shared_mass], -1).softmax(-1)
+            tokens, starts = bags(heads, sharing, values.shape[2])
+            own = F.embedding_bag(
+                tokens, values.flatten(0, 2), starts, mode="sum", per_sample_weights=weights[..., :-1].flatten()
+            )
+            merged = own.view(shared.shape).addcmul_(shared, weights[..., -1:])
         return merged.reshape(rows, 1, heads * sharing, -1)
 
     return attend
 
 
-def _seats(places: list[int]) -> tuple[Tensor, Tensor]:
-    """Each of S stems' rows, padded to M with any row; and each row's place in that table, flattened."""
+def _seats(places: list[int]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Each of S stems' rows, padded to M with any row; and each row's place in that table."""
     members: list[list[int]] = [[] for _ in range(max(places) + 1)]
     seats = []
     for row, place in enumerate(places):
@@ -62,7 +79,7 @@ def _seats(places: list[int]) -> tuple[Tensor, Tensor]:
         members[place].append(row)
     width = max(map(len, members))
     padded = [rows + [0] * (width - len(rows)) for rows in members]
-    return torch.tensor(padded), torch.tensor([place * width + seat for place, seat in seats])
+    return torch.tensor(padded), torch.tensor(seats).unbind(1)
 
 
 def _partial(layer: Layer, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -80,6 +80,6 @@ def _attend(
 
 @triton.jit
 def _capped(scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    if CAP:
+    if CAP > 0:
         scores = CAP * (2 * tl.sigmoid(2 / CAP * scores) - 1)  # tanh
     return scores

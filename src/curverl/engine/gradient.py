@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from curverl.engine.head import Head
-from curverl.engine.kernels import accumulating_linears, lean_norms, recomputed_layers
+from curverl.engine.kernels import accumulating_linears, lean_adapters, lean_norms, recomputed_layers
 from curverl.engine.network import Network
 from curverl.engine.objective import Branches, Completion, Objective
 from curverl.engine.packing import Piece, StemCache, batches, continue_stems, read_stems
 
 # Larger packs take more memory and are no faster.
-_FULL_PACK = {"cpu": 640, "cuda": 16_384}
+_FULL_PACK = {"cpu": 1600, "cuda": 16_384}
 
 
 def shared_prompt_pass(
@@ -29,10 +29,11 @@ def shared_prompt_pass(
     prompt_tokens = sum(len(group.prompt) for group in groups)
     completion_tokens = sum(len(c.tokens) for group in groups for c in group.completions)
     full_pack = _FULL_PACK[network.device.type]
-    stem_budget = min(budget, 2 * full_pack) * prompt_tokens // max(1, prompt_tokens + completion_tokens)
+    stem_budget = min(budget, full_pack) * prompt_tokens // max(1, prompt_tokens + completion_tokens)
     with (
         network.own_attention(),
         accumulating_linears(network),
+        lean_adapters(network),
         lean_norms(network),
         torch.set_grad_enabled(objective is not None),
     ):

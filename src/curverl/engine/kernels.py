@@ -33,6 +33,11 @@ def _linears(network: Network) -> list[nn.Linear]:
     return [module for module in network.model.modules() if type(module) is nn.Linear]
 
 
+def _adapted(network: Network) -> set[nn.Module]:
+    """peft's LoRA layers."""
+    return {module for module in network.model.modules() if type(getattr(module, "base_layer", None)) is nn.Linear}
+
+
 def _has_onednn(network: Network) -> bool:
     if network.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
@@ -42,7 +47,7 @@ def _has_onednn(network: Network) -> bool:
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if weight.numel() < _WORTH_ONEDNN:
         return F.linear(x, weight, bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return product
 
 
@@ -66,7 +71,7 @@ def frozen_linears(network: Network, rows: int) -> AbstractContextManager[None]:
         return lambda x: product(x.to(network.dtype), weight, bias)
 
     # A LoRA layer becomes one product, with its adapter folded in.
-    adapted = {m for m in network.model.modules() if type(getattr(m, "base_layer", None)) is nn.Linear}
+    adapted = _adapted(network)
     inner = {module for layer in adapted for module in layer.modules()}
     return _forwards({module: freeze(module) for module in (set(_linears(network)) - inner) | adapted})
 
@@ -113,15 +118,31 @@ def accumulating_linears(network: Network) -> AbstractContextManager[None]:
     return _forwards({module: partial(forward, module) for module in modules})
 
 
+def lean_adapters(network: Network) -> AbstractContextManager[None]:
+    """Add the adapter's product in place. peft makes three more passes over the output, in fp32."""
+
+    def forward(module: Any, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2).to(network.dtype)
+        down, up = (half["default"].weight.to(network.dtype) for half in (module.lora_A, module.lora_B))
+        output: Tensor = module.base_layer(rows).addmm_(F.linear(rows, down) * module.scaling["default"], up.T)
+        return output.view(*x.shape[:-1], -1)
+
+    return _forwards({module: partial(forward, module) for module in _adapted(network) if not module.disable_adapters})
+
+
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return (x * scale).mul_(weight), scale
+
+
 class _RMSNorm(torch.autograd.Function):
     """Keeps its input alone, where the stock module keeps three tensors of that size."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        normed, scale = _rms_norm(x, weight, epsilon)
         ctx.save_for_backward(x, weight, scale)
-        normed: Tensor = x * scale
-        return normed.mul_(weight)
+        return normed
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -143,6 +164,8 @@ def lean_norms(network: Network) -> AbstractContextManager[None]:
             return normed.to(network.dtype)  # Or each product that reads it would cast, and keep, its own copy.
         if not x.dtype == module.weight.dtype == torch.float32:
             return type(module).forward(module, x)
+        if not torch.is_grad_enabled():
+            return _rms_norm(x, module.weight, module.variance_epsilon)[0]
         return _RMSNorm.apply(x, module.weight, module.variance_epsilon)  # type: ignore[no-untyped-call]
 
     norms = [
