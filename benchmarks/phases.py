@@ -15,6 +15,8 @@ from curverl.engine.rollouts import Decoding, Request
 from curverl.engine.sampler import SharedPromptSampler, _Batch
 
 PROMPT_TOKENS = 110
+PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
+ATTENTION = ("attention", "aten::bmm", "aten::_softmax", "embedding_bag")
 
 
 def shares(work):
@@ -23,10 +25,8 @@ def shares(work):
         work()
     spent = Counter()
     for event in profiler.key_averages():
-        is_product = event.key in ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
-        spent["products" if is_product else "attention" if "attention" in event.key else "rest"] += (
-            event.self_cpu_time_total
-        )
+        kind = "attention" if any(name in event.key for name in ATTENTION) else "rest"
+        spent["products" if event.key in PRODUCTS else kind] += event.self_cpu_time_total
     return ", ".join(f"{name} {spent[name] / spent.total():.0%}" for name in ("products", "attention", "rest"))
 
 
@@ -42,7 +42,7 @@ def decoding(engine, length):
         batch.admit()
         for number, row in enumerate(batch.rows):
             row.rollout.tokens += [500 + number] * (length // 2)
-        return shares(lambda: [batch._burst(batch.rows) for _ in range(4)])
+        return shares(lambda: [batch._burst(batch.rows, batch._standing(batch.rows)) for _ in range(4)])
 
 
 def gradient(engine, length):

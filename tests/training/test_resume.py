@@ -211,6 +211,23 @@ def test_two_processes_match_one_and_either_resumes_the_other(recipe, tmp_path, 
     assert (run / "after/eval.json").read_text() == (whole / "after/eval.json").read_text()
 
 
+def test_sigterm_to_torchrun_saves_the_step_that_the_ranks_are_in(recipe, tmp_path):
+    recipe |= {"steps": 10_000, "save_every": 10_000}
+    run = Run(tmp_path / "run")
+    launcher = start("-m", "curverl", "train", *flags(recipe), processes=2)
+    wait_for(lambda: line_count(run.path / "metrics.jsonl") >= 2, launcher)
+    launcher.terminate()
+    assert "stopped by SIGTERM" in launcher.communicate(timeout=100)[1]
+    assert run.newest_intact() == len(metrics(run.path))
+    assert (run.at("checkpoints", run.newest_intact()) / "optimizer-1.safetensors").exists()
+
+
+def test_several_processes_are_not_put_on_one_gpu(recipe, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
+        curverl.train(recipe, device="cuda:0")
+
+
 def test_a_finished_run_whose_checkpoints_were_deleted_is_not_started_again(recipe):
     shutil.rmtree((run := curverl.train(recipe, steps=2)) / "checkpoints")
     with pytest.raises(ValueError, match="checkpoints are gone"):

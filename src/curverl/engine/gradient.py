@@ -11,8 +11,8 @@ from curverl.engine.network import Network
 from curverl.engine.objective import Branches, Completion, Objective
 from curverl.engine.packing import Piece, StemCache, batches, continue_stems, read_stems
 
-# Larger packs take more memory and are no faster.
-_FULL_PACK = {"cpu": 1600, "cuda": 16_384}
+# Larger packs gain little for their memory.
+_FULL_PACK = {"cpu": 832, "cuda": 16_384}
 
 
 def shared_prompt_pass(
@@ -29,7 +29,7 @@ def shared_prompt_pass(
     prompt_tokens = sum(len(group.prompt) for group in groups)
     completion_tokens = sum(len(c.tokens) for group in groups for c in group.completions)
     full_pack = _FULL_PACK[network.device.type]
-    stem_budget = min(budget, full_pack) * prompt_tokens // max(1, prompt_tokens + completion_tokens)
+    stem_budget = min(budget, 2 * full_pack) * prompt_tokens // max(1, prompt_tokens + completion_tokens)
     with (
         network.own_attention(),
         accumulating_linears(network),

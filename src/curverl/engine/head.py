@@ -9,7 +9,7 @@ from curverl.engine.kernels import add_product, product_for
 from curverl.engine.network import Network
 from curverl.engine.objective import Completion, Objective
 
-_CHUNK_TOKENS = {"cpu": 800, "cuda": 2048}
+_CHUNK_TOKENS = {"cpu": 832, "cuda": 2048}
 
 
 class Head:
