@@ -104,9 +104,10 @@ class _PackedAttention:
             for (span, _), part in zip(pieces, x.split(lengths, 2), strict=True):
                 parts += [self.stems[layer.module][span.stem][which], part] if span.offset else [part]
             joined.append(torch.cat(parts, 2))
+        most_queries = max(2, *lengths)  # At 1, the kernel takes a shortcut that is meant for decoding.
         window = {"window_size_left": layer.window - 1, "window_size_right": 0} if layer.window else {}
         output: Tensor = torch.ops.aten._flash_attention_forward(
-            *(x.squeeze(0).transpose(0, 1) for x in (query, *joined)), *self._bounds, max(lengths), max(widths),
+            *(x.squeeze(0).transpose(0, 1) for x in (query, *joined)), *self._bounds, most_queries, max(widths),
             dropout_p=0.0, is_causal=True, return_debug_mask=False, scale=layer.scale, **window,
         )[0]  # fmt: skip
         return output[None]
