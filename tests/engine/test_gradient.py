@@ -4,6 +4,7 @@ import torch
 from benchmarks import tiny
 from benchmarks.equivalence import engine_for, gradient_gap, sampler_gap
 from curverl.engine import engine as engine_module
+from curverl.engine import head
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -27,7 +28,8 @@ def test_lora_is_on_the_fast_path(family, budget):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_a_long_completion_is_right_across_blocks(family):
+def test_a_long_completion_is_right_across_blocks_and_chunks(family, monkeypatch):
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 10_000)
     assert gradient_gap(engine_for(family), longest=700) < 1e-4
 
 

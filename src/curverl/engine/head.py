@@ -9,7 +9,7 @@ from curverl.engine.kernels import add_product, product_for
 from curverl.engine.network import Network
 from curverl.engine.objective import Completion, Objective
 
-_CHUNK_TOKENS = {"cpu": 832, "cuda": 2048}
+_CHUNK_LOGITS = {"cpu": 41_000_000, "cuda": 320_000_000}
 
 
 class Head:
@@ -30,7 +30,7 @@ class Head:
         if references := [c.reference_logprobs for c in completions if c.reference_logprobs is not None]:
             terms_T3[:, 2] = torch.cat(references)
         logp_T, grad_TD = torch.empty_like(terms_T3[:, 0]), torch.empty_like(hidden_TD)
-        chunks = -(-len(target_T) // _CHUNK_TOKENS[network.device.type])
+        chunks = -(-len(target_T) * network.vocabulary // _CHUNK_LOGITS[network.device.type])
         columns = (hidden_TD.to(network.dtype), target_T[:, None], terms_T3, logp_T, grad_TD)
         for chunk in zip(*(column.tensor_split(chunks) for column in columns), strict=True):
             self._chunk(*chunk)
