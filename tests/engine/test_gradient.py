@@ -33,8 +33,10 @@ def test_a_long_completion_is_right_across_blocks_and_chunks(family, monkeypatch
     assert gradient_gap(engine_for(family), longest=700) < 1e-4
 
 
-def test_bf16_arithmetic_is_close_and_keeps_fp32_weights():
-    engine = engine_for("qwen3", precision="bf16")
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma2"])
+@pytest.mark.parametrize("budget", [4096, 8])
+def test_bf16_arithmetic_is_close_and_keeps_fp32_weights(family, budget):
+    engine = engine_for(family, precision="bf16", train_budget=budget)
     assert 1e-4 < gradient_gap(engine) < 0.1
     assert {parameter.dtype for parameter in engine.model.parameters()} == {torch.float32}
 

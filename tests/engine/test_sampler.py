@@ -29,8 +29,9 @@ def test_an_adapter_is_folded_in_exactly():
     assert sampler_gap(engine_for("qwen3", lora_rank=2)) < 1e-5
 
 
-def test_bf16_sampling_is_close():
-    assert 1e-5 < sampler_gap(engine_for("qwen3", precision="bf16")) < 0.1
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma2"])
+def test_bf16_sampling_is_close(family):
+    assert 1e-5 < sampler_gap(engine_for(family, precision="bf16")) < 0.1
 
 
 def test_a_model_whose_logits_we_would_get_wrong_takes_the_plain_path(monkeypatch):

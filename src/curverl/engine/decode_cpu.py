@@ -28,11 +28,11 @@ def attention(stored: Cache, layout: Layout) -> Attention:
             visible = column < count_R[:, None]
             if window:
                 visible &= position_R[:, None] - column < window
-            return torch.where(visible, 0.0, _MASKED).to(dtype)
+            return torch.where(visible, 0.0, _MASKED)
 
         own = bias(row_width, length_R, length_R + 1)[:, None, None]
         shared = bias(stem_width, stem_length_R + length_R, stem_length_R)[rows_SM]
-        return own, shared.repeat_interleave(sharing, 1)[:, None]
+        return own, shared.repeat_interleave(sharing, 1)[:, None].to(dtype)
 
     @cache
     def bags(heads: int, sharing: int, row_tokens: int) -> tuple[Tensor, Tensor]:
@@ -53,18 +53,14 @@ def attention(stored: Cache, layout: Layout) -> Attention:
             x.reshape(stems, heads, members, sharing, -1).transpose(1, 2)[seat_R]
             for x in _partial(layer, by_stem, stem_keys, stem_values, stem_bias)
         )
-        keys = keys[:rows, :, :row_width]
-        if query.dtype != torch.float32 or layer.softcap:
-            own, own_mass = _partial(layer, query, keys, values[:rows, :, :row_width], own_bias)
-            merged = torch.lerp(own, shared, torch.sigmoid(shared_mass - own_mass).to(own.dtype))
-        else:
-            # The stem counts as one more key. For so few queries, summing rows beats a matrix product.
-            weights = torch.cat([own_bias.add(query @ keys.mT, alpha=layer.scale), shared_mass], -1).softmax(-1)
-            tokens, starts = bags(heads, sharing, values.shape[2])
-            own = F.embedding_bag(
-                tokens, values.flatten(0, 2), starts, mode="sum", per_sample_weights=weights[..., :-1].flatten()
-            )
-            merged = own.view(shared.shape).addcmul_(shared, weights[..., -1:])
+        # The stem counts as one more key. For so few queries, summing rows beats a matrix product.
+        scores = _scaled(layer, (keys[:rows, :, :row_width] @ query.mT).mT.contiguous().float()).add_(own_bias)
+        weights = torch.cat([scores, shared_mass], -1).softmax(-1).to(values.dtype)
+        tokens, starts = bags(heads, sharing, values.shape[2])
+        own = F.embedding_bag(
+            tokens, values.flatten(0, 2), starts, mode="sum", per_sample_weights=weights[..., :-1].flatten()
+        )
+        merged = own.view(shared.shape).addcmul_(shared, weights[..., -1:])
         return merged.reshape(rows, 1, heads * sharing, -1)
 
     return attend
@@ -87,8 +83,12 @@ def _partial(layer: Layer, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tup
     if not layer.softcap and k.shape[3] == v.shape[3]:
         output, mass = _FLASH(q, k, v, attn_mask=bias, scale=layer.scale)
         return output, mass[..., None]
-    scores = (q @ k.mT).float() * layer.scale
-    if layer.softcap:
-        scores = torch.tanh(scores / layer.softcap) * layer.softcap
-    scores += bias
+    scores = _scaled(layer, (q @ k.mT).float()) + bias
     return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1, keepdim=True)
+
+
+def _scaled(layer: Layer, products: Tensor) -> Tensor:
+    """In place."""
+    if layer.softcap:
+        return products.mul_(layer.scale / layer.softcap).tanh_().mul_(layer.softcap)
+    return products.mul_(layer.scale)

@@ -91,7 +91,7 @@ class _AccumulatingLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight = weight
-        return product(x, weight, bias)
+        return product(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
@@ -100,22 +100,22 @@ class _AccumulatingLinear(torch.autograd.Function):
         if needs_weight:
             add_product(ctx.weight, grad.T, x.flatten(0, -2))
         return (
-            (grad @ ctx.weight).view(x.shape) if needs_input else None,
+            (grad @ ctx.weight.to(x.dtype)).view(x.shape) if needs_input else None,
             None,
-            grad.sum(0) if needs_bias else None,
+            grad.sum(0, dtype=ctx.weight.dtype) if needs_bias else None,
             None,
         )
 
 
 def accumulating_linears(network: Network) -> AbstractContextManager[None]:
-    """Add each weight's gradient in place, which makes small packs as cheap as large ones."""
-    modules = _linears(network) if network.dtype == torch.float32 else []
+    """Add each weight's gradient in place, which makes small packs as cheap as large ones, and keep no cast weights."""
     product = product_for(network)
 
     def forward(module: nn.Linear, x: Tensor) -> Any:
+        x = x.to(network.dtype)
         return _AccumulatingLinear.apply(x, module.weight, module.bias, product)  # type: ignore[no-untyped-call]
 
-    return _forwards({module: partial(forward, module) for module in modules})
+    return _forwards({module: partial(forward, module) for module in _linears(network)})
 
 
 def lean_adapters(network: Network) -> AbstractContextManager[None]:
@@ -157,16 +157,18 @@ class _RMSNorm(torch.autograd.Function):
 def lean_norms(network: Network) -> AbstractContextManager[None]:
     """For RMSNorm as Llama and Qwen write it."""
 
-    def forward(module: Any, x: Tensor) -> Any:
+    def normed(module: Any, x: Tensor) -> Any:
         if x.is_cuda:
             with torch.autocast("cuda", enabled=False):
-                normed = F.rms_norm(x, module.weight.shape, module.weight.to(x.dtype), module.variance_epsilon)
-            return normed.to(network.dtype)  # Or each product that reads it would cast, and keep, its own copy.
+                return F.rms_norm(x, module.weight.shape, module.weight.to(x.dtype), module.variance_epsilon)
         if not x.dtype == module.weight.dtype == torch.float32:
             return type(module).forward(module, x)
         if not torch.is_grad_enabled():
             return _rms_norm(x, module.weight, module.variance_epsilon)[0]
         return _RMSNorm.apply(x, module.weight, module.variance_epsilon)  # type: ignore[no-untyped-call]
+
+    def forward(module: Any, x: Tensor) -> Any:
+        return normed(module, x).to(network.dtype)  # Or each product that reads it would cast, and keep, its own copy.
 
     norms = [
         m for m in network.model.modules() if type(m).__name__.endswith("RMSNorm") and hasattr(m, "variance_epsilon")

@@ -10,9 +10,9 @@ from itertools import groupby
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from curverl.engine.masked import masked_attention
 from curverl.engine.network import Layer, Network
 
 T = TypeVar("T")
@@ -121,20 +121,11 @@ def _fits_flash(layer: Layer, key: Tensor, value: Tensor) -> bool:
 
 
 def _attend(layer: Layer, span: _Span, q: Tensor, k: Tensor, v: Tensor) -> Iterator[Tensor]:
-    if q.is_cuda or layer.softcap:
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     start = 0
     for block in q.split(_QUERY_BLOCK, 2):
         bias = span.bias(start, block, layer.window)
         start += block.shape[2]
-        keys, values = k[:, :, : span.offset + start], v[:, :, : span.offset + start]
-        if layer.softcap:
-            scores = torch.tanh(block @ keys.mT * (layer.scale / layer.softcap)) * layer.softcap
-            yield (scores + bias).softmax(-1, dtype=torch.float32).to(v.dtype) @ values
-        else:
-            yield F.scaled_dot_product_attention(
-                block, keys, values, bias, scale=layer.scale, enable_gqa=k.shape[1] != q.shape[1]
-            )
+        yield masked_attention(layer, block, k[:, :, : span.offset + start], v[:, :, : span.offset + start], bias)
 
 
 def _forward(network: Network, pieces: Sequence[Piece], attention: _PackedAttention) -> Tensor:
