@@ -62,11 +62,12 @@ def run(folder, scratch, settings, split, optimiser=adam):
     drawing = Drawing(
         settings.get("prompt_sampling", False), curriculum_steps=settings["curriculum_steps"], kernel=kernel
     )
-    selector, random = Selector(estimator, len(labels), ROLLOUTS, seed, drawing), np.random.default_rng(seed)
+    rollouts = settings.get("rollouts", ROLLOUTS)
+    selector, random = Selector(estimator, len(labels), rollouts, seed, drawing), np.random.default_rng(seed)
     for step in range(1, settings["steps"] + 1):
-        prompts = selector.draw(PROMPTS)
+        prompts = selector.draw(settings.get("prompts", PROMPTS))
         chances = policy(weights, contexts[prompts])
-        actions = draw(chances, ROLLOUTS, random)
+        actions = draw(chances, rollouts, random)
         preview = selector.advance(prompts, actions % CLASSES == labels[prompts, None])
         pulls = np.bincount(actions.ravel(), preview.advantages.ravel(), chances.size).reshape(chances.shape)
         gradient = (
