@@ -14,10 +14,14 @@ from curverl.errors import UserError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _WORTH_SWITCHING = 1.5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 
 def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        # oneDNN keeps a kernel for each shape, and packs rarely repeat one. The limits are read at its first product.
+        for name in _KERNEL_CACHES:
+            os.environ.setdefault(name, "128")
         return torch.device("cpu")
     if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UserError(f"--device {name} would put every process on one GPU; choose GPUs with CUDA_VISIBLE_DEVICES")
