@@ -62,6 +62,7 @@ def test_out_of_memory_retries_smaller_without_counting_anything_twice(monkeypat
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 def test_the_kernels_for_large_weights_give_the_same(monkeypatch, precision, tolerance):
     monkeypatch.setattr("curverl.engine.kernels._WORTH_ONEDNN", 0)
+    monkeypatch.setattr("curverl.engine.kernels._CAST_AT_ONCE", 500)
     engine = engine_for("qwen3", precision=precision)
     assert engine.is_fast
     assert max(gradient_gap(engine), sampler_gap(engine)) < tolerance

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from curverl.engine.head import Head
-from curverl.engine.kernels import accumulating_linears, lean_adapters, lean_norms, recomputed_layers
+from curverl.engine.kernels import accumulating_linears, lean_adapters, lean_norms, recomputed_layers, sparse_embeddings
 from curverl.engine.network import Network
 from curverl.engine.objective import Branches, Completion, Objective
 from curverl.engine.packing import Piece, StemCache, batches, continue_stems, read_stems
@@ -36,6 +36,7 @@ def shared_prompt_pass(
         lean_adapters(network),
         lean_norms(network),
         torch.set_grad_enabled(objective is not None),
+        sparse_embeddings(network),
     ):
         for chunk in batches(groups, lambda group: len(group.prompt), stem_budget):
             logprobs += _chunk_pass(network, head, chunk, budget, full_pack)

@@ -16,6 +16,7 @@ from curverl.engine.network import Network
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 _WORTH_ONEDNN = 1 << 16  # For a smaller weight, preparing a kernel for each new shape costs more than it saves.
+_CAST_AT_ONCE = 1 << 20
 
 
 @contextmanager
@@ -83,7 +84,10 @@ def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == weight.dtype:
         weight.grad.addmm_(left, right)
     else:
-        weight.grad.add_(left @ right)
+        # A CPU casts the whole addend first, which for the output layer is large.
+        rows = _CAST_AT_ONCE // weight.shape[1] if weight.is_cpu else len(weight)
+        for total, part in zip(weight.grad.split(rows), (left @ right).split(rows), strict=True):
+            total.add_(part)
 
 
 class _AccumulatingLinear(torch.autograd.Function):
@@ -116,6 +120,22 @@ def accumulating_linears(network: Network) -> AbstractContextManager[None]:
         return _AccumulatingLinear.apply(x, module.weight, module.bias, product)  # type: ignore[no-untyped-call]
 
     return _forwards({module: partial(forward, module) for module in _linears(network)})
+
+
+@contextmanager
+def sparse_embeddings(network: Network) -> Iterator[None]:
+    """Add a pack's rows to the gradient, where the stock module first makes one of the whole vocabulary."""
+    table = network.model.get_input_embeddings()
+    if not (torch.is_grad_enabled() and isinstance(table, nn.Embedding) and table.weight.requires_grad):
+        yield
+        return
+    if table.weight.grad is None:
+        table.weight.grad = torch.zeros_like(table.weight)  # The sum then stays dense.
+    was_sparse, table.sparse = table.sparse, True
+    try:
+        yield
+    finally:
+        table.sparse = was_sparse
 
 
 def lean_adapters(network: Network) -> AbstractContextManager[None]:
