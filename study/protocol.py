@@ -60,6 +60,7 @@ class Rung:
     steps: int
     prepare: Callable  # (folder): makes what all runs share
     run: Callable  # (folder, scratch folder, settings of `curverl train`, split) -> result
+    reports_every_rate: bool = False  # where the search is too small to choose reliably
 
     def settings(self, job):
         settings = {"steps": 0} if job.variant == "start" else {"steps": self.steps, **self.variants[job.variant]}

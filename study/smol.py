@@ -25,4 +25,4 @@ def run(folder, scratch, settings, split):
     )
 
 
-RUNG = Rung(RULES, (1e-5, 3e-5), range(100, 101), range(3), 20, prepare, run)
+RUNG = Rung(RULES, (1e-5, 3e-5), range(100, 101), range(3), 20, prepare, run, reports_every_rate=True)

@@ -8,6 +8,7 @@ from curverl.stats.intervals import over_seeds, paired_mean
 
 _FIGURES = ("pass@1", "pass@64", "majority@64", "never_solved")
 _TRAINING = {"useful": 100, "entropy": 1, "roughness": 1}
+_HEAD = ("", "lr", "pass@1", "pass@64", "majority@64", "never solved", "groups with a gradient", "entropy", "roughness")
 _POWERS = ("REINFORCE", "MaxRL", "p^-1.5", "p^-2", "p^-3")
 
 
@@ -74,6 +75,17 @@ def _frontier(study):
     files.write_text(study.folder / "frontier.svg", draw("frontier", "", "", plot, 3.6).svg)
 
 
+def _test_tables(study, rates, title):
+    results = study.reported({"start": 0} | rates)
+    rows = [[v, f"{rates.get(v, 0):g}", *_cells(results[v], None)] for v in results]
+    text = f"\nMeans on the test problems, each at {title}:\n\n" + _markdown(_HEAD, rows)
+    for base in "MaxRL", "CurveRL":
+        if base in results:
+            rows = [[v, f"{rates[v]:g}", *_cells(results[v], results[base])] for v in rates if v != base]
+            text += f"\nLess {base}, with 95% paired intervals:\n\n" + _markdown(_HEAD, rows)
+    return text
+
+
 def write_tables(study, search_only):
     rung = study.rung
     rows = [
@@ -86,25 +98,10 @@ def write_tables(study, search_only):
     if "p^-2" in rung.variants:
         _frontier(study)
     if not search_only:
-        rates = {"start": 0} | {variant: study.chosen_rate(variant) for variant in rung.variants}
-        results = study.reported(rates)
-        head = [
-            "",
-            "lr",
-            "pass@1",
-            "pass@64",
-            "majority@64",
-            "never solved",
-            "groups with a gradient",
-            "entropy",
-            "roughness",
-        ]
-        text += "\nMeans on the test problems:\n\n" + _markdown(
-            head, [[v, f"{rates[v]:g}", *_cells(results[v], None)] for v in rates]
+        text += _test_tables(
+            study, {variant: study.chosen_rate(variant) for variant in rung.variants}, "its chosen rate"
         )
-        for base in "MaxRL", "CurveRL":
-            if base in results:
-                rows = [[v, f"{rates[v]:g}", *_cells(results[v], results[base])] for v in rung.variants if v != base]
-                text += f"\nLess {base}, with 95% paired intervals:\n\n" + _markdown(head, rows)
+        for lr in rung.rates if rung.reports_every_rate else ():
+            text += _test_tables(study, dict.fromkeys(rung.variants, lr), f"{lr:g}")
     files.write_text(study.folder / "results.md", text)
     return text
