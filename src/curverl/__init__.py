@@ -14,15 +14,27 @@ if TYPE_CHECKING:
     from curverl.training.config import TrainConfig
     from curverl.training.train import train
     from curverl.weighting import theory
-    from curverl.weighting.estimator import Estimator
+    from curverl.weighting.estimator import Estimator, Preview
     from curverl.weighting.rules import Rule
 
-__all__ = ["Estimator", "EvalConfig", "Rule", "TrainConfig", "evaluate", "grade", "pass_at_k", "theory", "train"]
+__all__ = [
+    "Estimator",
+    "EvalConfig",
+    "Preview",
+    "Rule",
+    "TrainConfig",
+    "evaluate",
+    "grade",
+    "pass_at_k",
+    "theory",
+    "train",
+]
 
 # Loaded on first use, so that grading workers start quickly and scoring never imports torch.
 _HOMES = {
     "Estimator": "weighting.estimator",
     "EvalConfig": "evaluation.config",
+    "Preview": "weighting.estimator",
     "Rule": "weighting.rules",
     "TrainConfig": "training.config",
     "evaluate": "evaluation.evaluate",

@@ -1,4 +1,3 @@
-import inspect
 import json
 import re
 import subprocess
@@ -6,35 +5,10 @@ import sys
 
 import pytest
 
-import curverl
 from curverl import EvalConfig, TrainConfig
 from curverl.cli.main import _COMMANDS
 from curverl.problems.builtin import HUB
 from tests.helpers import ROOT, write_lines
-
-
-def test_the_public_interface_is_what_was_released():
-    assert set(curverl.__all__) == {
-        "Estimator",
-        "EvalConfig",
-        "Rule",
-        "TrainConfig",
-        "evaluate",
-        "grade",
-        "pass_at_k",
-        "theory",
-        "train",
-    }
-    signatures = {
-        curverl.Estimator: "rule window binarize options",
-        curverl.Estimator.step: "self rewards groups mask",
-        curverl.Estimator.preview: "self rewards groups mask",
-        curverl.grade: "completion gold",
-        curverl.pass_at_k: "n c k",
-        curverl.train: "config settings",
-        curverl.evaluate: "config settings",
-    }
-    assert {function: " ".join(inspect.signature(function).parameters) for function in signatures} == signatures
 
 
 @pytest.mark.parametrize("command", _COMMANDS)

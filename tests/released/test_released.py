@@ -1,0 +1,134 @@
+"""The two promises: a release's interface keeps working, and what it stored keeps opening."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import curverl
+from tests.helpers import flags, metrics, read_lines, weights
+from tests.released import surface
+from tests.released.record import COMPARISON, ESTIMATORS, EVALUATION, RUNS, TRAIN, WRITTEN_IN
+
+V1 = Path(__file__).with_name("v1")
+INTERFACE = json.loads((V1 / "interface.json").read_text())
+
+
+@pytest.fixture
+def moved(tmp_path, monkeypatch):
+    """The folders byte for byte, in another place than they were written in."""
+    monkeypatch.chdir(home := shutil.copytree(V1, tmp_path / "released"))
+    return home
+
+
+@pytest.fixture
+def in_place(moved):
+    """The folders as if they had been written here."""
+    for file in [*moved.rglob("config.toml"), *moved.rglob("adapter_config.json")]:
+        file.write_text(file.read_text().replace(WRITTEN_IN, str(moved)))
+        if (sums := file.with_name("checksums.json")).exists():
+            sums.write_text(json.dumps(json.loads(sums.read_text()) | {file.name: zlib.crc32(file.read_bytes())}))
+    return moved
+
+
+def test_every_released_signature_still_binds():
+    now = surface.signatures()
+    for name, released in INTERFACE["signatures"].items():
+        assert [parameter for parameter in now[name] if parameter in released] == released, name
+        positional = [parameter for parameter in released if parameter.startswith("positional")]
+        assert now[name][: len(positional)] == positional, name
+        assert all("=" in parameter for parameter in now[name] if parameter not in released), name
+
+
+def test_every_released_command_keeps_its_flags():
+    now = surface.flags()
+    assert {name: set(own) - set(now[name]) for name, own in INTERFACE["flags"].items()} == {
+        name: set() for name in INTERFACE["flags"]
+    }
+
+
+def test_every_released_recipe_key_keeps_its_default():
+    now = surface.defaults()
+    assert {kind: {key: now[kind][key] for key in own} for kind, own in INTERFACE["defaults"].items()} == INTERFACE[
+        "defaults"
+    ]
+
+
+def test_preview_returns_a_public_class_with_its_released_fields():
+    preview = curverl.Estimator().preview([[0, 1]])
+    assert isinstance(preview, curverl.Preview)
+    assert {"groups", "rates", "sizes", "useful", "weights", "advantages"} <= vars(preview).keys()
+
+
+def assert_it_is_the_released_run(run, name):
+    released = V1 / f"{name}-at-4"
+    for ours, theirs in zip(metrics(run), metrics(released), strict=True):
+        for key in (key for key in theirs if "seconds" not in key):
+            np.testing.assert_allclose(
+                np.array(ours[key], float), np.array(theirs[key], float), 1e-3, 1e-5, err_msg=key
+            )
+    completions = [[row["completion"] for row in read_lines(one / "completions.jsonl")] for one in (run, released)]
+    assert completions[0] == completions[1]
+    torch.testing.assert_close(weights(run), load_file(released / "model.safetensors"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("place", ["in_place"])
+def test_a_released_run_goes_on_as_the_release_would_have(name, place, request):
+    request.getfixturevalue(place)
+    curverl.train(TRAIN | RUNS[name], steps=3, out=name)
+    assert_it_is_the_released_run(curverl.train(TRAIN | RUNS[name], steps=4, out=name), name)
+
+
+@pytest.mark.usefixtures("no_report", "moved")
+@pytest.mark.parametrize("name", RUNS)
+def test_a_seed_gives_the_released_rollouts_and_weights(name):
+    assert_it_is_the_released_run(curverl.train(TRAIN | RUNS[name], steps=4, out="fresh"), name)
+
+
+@pytest.mark.usefixtures("no_report", "in_place")
+def test_a_released_config_is_still_a_recipe():
+    assert_it_is_the_released_run(curverl.train("lora/config.toml", steps=4, out="fresh"), "lora")
+
+
+@pytest.mark.parametrize("place", ["in_place"])
+def test_a_released_evaluation_is_scored_and_goes_on(place, request, cli):
+    home = request.getfixturevalue(place)
+    stored, samples = json.loads((home / "evaluation/eval.json").read_text()), sorted(home.glob("evaluation/samples*"))
+    for how in [["--grader", EVALUATION["grader"]]]:
+        assert json.loads(cli("score", "evaluation", "--json", *how).out) == stored
+    assert curverl.evaluate(EVALUATION, samples=2, out="evaluation") == stored
+    more = curverl.evaluate(EVALUATION, samples=4, out="evaluation")
+    assert more == json.loads((V1 / "evaluation-at-4.json").read_text())
+    assert sorted(home.glob("evaluation/samples*")) == samples
+    assert [len(read_lines(file)) for file in samples] == [12, 12]
+
+
+@pytest.mark.usefixtures("no_report", "in_place")
+def test_a_released_comparison_takes_another_seed(cli, monkeypatch):
+    monkeypatch.setattr("curverl.workflows.compare.write_report", lambda *_: None)
+    first = metrics("comparison/grpo-seed0")
+    assert cli("compare", *flags(COMPARISON), "--rules=curverl,grpo", "--seeds=2", "--out=comparison").code == 0
+    assert json.loads(Path("comparison/compare.json").read_text())["seeds"] == 2
+    assert metrics("comparison/grpo-seed0") == first
+
+
+def test_released_folders_are_reported_and_left_as_they_are(moved, cli, tmp_path):
+    before = {file: file.read_bytes() for file in moved.rglob("*") if file.is_file()}
+    assert cli("report", *RUNS, "evaluation", "comparison", "--out", tmp_path / "r.html").code == 0
+    assert all(text in (tmp_path / "r.html").read_text() for text in ("full after", "more problems", "grpo-seed0"))
+    assert "8 pass rates in 2 steps" in cli("weights", "sampling", "--out", tmp_path / "w.svg").out
+    assert before == {file: file.read_bytes() for file in moved.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_released_estimator_state_gives_the_released_advantages(name):
+    stored, estimator = json.loads((V1 / "estimators.json").read_text())[name], curverl.Estimator(**ESTIMATORS[name])
+    estimator.load_state_dict(stored["state"])
+    np.testing.assert_allclose(estimator.step(stored["rewards"]), stored["advantages"], atol=1e-12)
