@@ -11,7 +11,8 @@ from pathlib import Path
 
 from benchmarks.common import plain_math_verify, timed
 from curverl import grade, jsonl
-from curverl.grading.graders import Grader, alternatives
+from curverl.grading.golds import alternatives
+from curverl.grading.graders import Grader
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
 

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curverl import grade
-from curverl.grading.answers import TooCostly, read_answer
 from curverl.grading.boxes import last_box
-from curverl.grading.equivalence import NeedsAlgebra, NoAlgebra, candidate_key, is_right
 from curverl.grading.graders import shared_grader
+from curverl.grading.math.answers import TooCostly, read_answer
+from curverl.grading.math.equivalence import NeedsAlgebra, NoAlgebra, candidate_key, is_right
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
 from tests.helpers import read_lines, shared

@@ -13,7 +13,8 @@ from curverl.errors import UserError, excerpt
 from curverl.evaluation.config import ScoreSettings
 from curverl.evaluation.samples import Sample, read_samples
 from curverl.grading.boxes import last_box
-from curverl.grading.graders import Grader, Verdict, alternatives
+from curverl.grading.golds import alternatives
+from curverl.grading.graders import Grader, Verdict
 from curverl.stats.scores import Tally, summarise
 
 log = logging.getLogger(__name__)

@@ -3,18 +3,34 @@
 import re
 
 _MARKS = re.compile(r"(\\(?:boxed|fbox)\s{0,8}\{)|\\boxed +([^\s${}]+)(?=\s*\$|\s*\Z)|\\[\\{}]|([{}])")
+_CONTENT = re.compile(r"\S")
+OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
 
 
-def last_box(text: str) -> str | None:
-    """What the last complete box holds, in one pass. Of nested boxes, the inner one counts."""
+def box_spans(text: str) -> list[tuple[int, int]]:
+    """Where each complete box's content stands, in one pass. Of nested boxes the inner counts; an empty one is none."""
     starts: list[int | None] = []
-    last: tuple[int, int] | None = None
+    spans: list[tuple[int, int]] = []
     first = min((at for at in (text.find("\\boxed"), text.find("\\fbox")) if at >= 0), default=len(text))
     for mark in _MARKS.finditer(text, first):
         if mark[1] or mark[3] == "{":
             starts.append(mark.end() if mark[1] else None)
         elif mark[2]:
-            last = mark.span(2)
-        elif mark[3] and starts and (start := starts.pop()) is not None and (last is None or start > last[0]):
-            last = start, mark.start()
-    return None if last is None else text[last[0] : last[1]].strip()
+            spans.append(mark.span(2))
+        elif mark[3] and starts and (start := starts.pop()) is not None:
+            is_innermost = not spans or start > spans[-1][0]
+            if is_innermost and _CONTENT.search(text, start, mark.start()):
+                spans.append((start, mark.start()))
+    return spans
+
+
+def last_box(text: str) -> str | None:
+    """What the last complete box holds."""
+    spans = box_spans(text)
+    return text[slice(*spans[-1])].strip() if spans else None
+
+
+def after_thought(completion: str, opened: bool = False) -> str:
+    """What follows the last closed thought, or "" inside an unfinished one. `opened` says that the prompt began one."""
+    _, closed, rest = completion.rpartition(CLOSE_THOUGHT)
+    return "" if OPEN_THOUGHT in rest or (opened and not closed) else rest

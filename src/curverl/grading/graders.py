@@ -1,8 +1,6 @@
 """The one grader behind training, evaluation, both plug-ins and `grade`."""
 
-import ast
 import os
-import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -10,16 +8,16 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple, Self, TypeVar
 
 from curverl.errors import UserError
-from curverl.grading.answers import MAX_ANSWER_CHARACTERS, TooCostly
 from curverl.grading.boxes import last_box
 from curverl.grading.config import GraderSettings
-from curverl.grading.equivalence import NeedsAlgebra, NoAlgebra, candidate_key, is_right
+from curverl.grading.golds import alternatives
+from curverl.grading.math.answers import MAX_ANSWER_CHARACTERS, TooCostly
+from curverl.grading.math.equivalence import NeedsAlgebra, NoAlgebra, candidate_key, is_right
 from curverl.grading.pool import Outcome, Pool
 
 MAX_COMPLETION_CHARACTERS = 4_000_000
 _QUICK_CHARACTERS = 200  # Longer answers are read in a worker, under the deadline.
 _CACHED_ANSWERS = 1 << 16
-_QUOTED_LIST = re.compile(r"""\[(?:\s*(?:'(?:[^'\\]|\\\\)*'|"(?:[^"\\]|\\\\)*")\s*(?:,|(?=\])))+\]""")
 
 T = TypeVar("T")
 
@@ -28,21 +26,6 @@ class Verdict(NamedTuple):
     reward: float | None  # None if a user's grader failed, which is not a wrong answer
     timed_out: bool = False
     failure: str | None = None
-
-
-def alternatives(gold: Any) -> tuple[str, ...]:
-    """The texts that a gold accepts. A worked solution stands for its box or what follows ####; a blank for none."""
-    gold = gold.tolist() if hasattr(gold, "tolist") else gold
-    if isinstance(gold, list | tuple | set):
-        return tuple(text for item in gold for text in alternatives(item))
-    if gold is None or gold != gold:
-        return ()
-    text = str(gold)
-    if _QUOTED_LIST.fullmatch(text):  # as a list comes out of a spreadsheet
-        with suppress(SyntaxError, ValueError):
-            return alternatives(ast.literal_eval(text))
-    text = (last_box(text) or "") if "\\boxed{" in text else text.rpartition("####")[2].strip()
-    return (text,) if text else ()
 
 
 def _now(value: T) -> Future[T]:
@@ -63,7 +46,7 @@ class Grader:
         self.name = settings.grader
         workers = settings.grader_workers or min(os.cpu_count() or 1, 8)
         math_deadline = (settings.grader_timeout if self.name == "math" else None) or 5
-        self._algebra = self._pool = Pool("curverl.grading.algebra:start", (), math_deadline, workers)
+        self._algebra = self._pool = Pool("curverl.grading.math.algebra:start", (), math_deadline, workers)
         if self.name == "math-verify":
             self._pool = Pool("curverl.grading.handlers:math_verify", (), settings.grader_timeout or 30, workers)
         elif self.name != "math":

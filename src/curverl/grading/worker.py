@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from curverl.errors import UserError, describe
-from curverl.grading.answers import TooCostly
+from curverl.grading.math.answers import TooCostly
 
 MEMORY_BYTES = 1 << 30
 

@@ -13,7 +13,8 @@ from trl import GRPOTrainer
 from curverl import files
 from curverl.errors import UserError
 from curverl.grading.config import GraderSettings
-from curverl.grading.graders import Grader, alternatives
+from curverl.grading.golds import alternatives
+from curverl.grading.graders import Grader
 from curverl.integrations.checkpoint import STATE_FILE, restore
 from curverl.weighting.estimator import Estimator, Preview
 from curverl.weighting.summary import scalars, summarise

@@ -7,7 +7,7 @@ from typing import Any
 
 from curverl.errors import UserError, excerpt, suggest
 from curverl.grading.boxes import last_box
-from curverl.grading.graders import alternatives
+from curverl.grading.golds import alternatives
 from curverl.jsonl import Row
 from curverl.problems.config import ColumnSettings
 from curverl.problems.tables import column_key

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from curverl.grading.notation import normalise, squeeze
-from curverl.grading.numerals import Numeral, read_numeral
-from curverl.grading.units import split_unit
+from curverl.grading.math.notation import normalise, squeeze
+from curverl.grading.math.numerals import Numeral, read_numeral
+from curverl.grading.math.units import split_unit
 
 MAX_ANSWER_CHARACTERS = 4000
 MAX_DEPTH = 50

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Protocol
 
-from curverl.grading.answers import (
+from curverl.grading.math.answers import (
     Answer,
     Based,
     Choice,
@@ -21,7 +21,7 @@ from curverl.grading.answers import (
     read_answer,
     scaled,
 )
-from curverl.grading.notation import squeeze
+from curverl.grading.math.notation import squeeze
 
 _UNORDERED = ("list", "set", "union")
 

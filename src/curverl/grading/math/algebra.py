@@ -14,10 +14,10 @@ from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 from sympy.parsing import sympy_parser
 
-from curverl.grading.answers import Answer, Number
-from curverl.grading.equivalence import candidate_key, is_right
-from curverl.grading.notation import squeeze
-from curverl.grading.numerals import Numeral
+from curverl.grading.math.answers import Answer, Number
+from curverl.grading.math.equivalence import candidate_key, is_right
+from curverl.grading.math.notation import squeeze
+from curverl.grading.math.numerals import Numeral
 from curverl.grading.worker import Handler, limit_memory
 
 _COSTLY = (MemoryError, RecursionError, OverflowError)
