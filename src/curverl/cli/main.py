@@ -18,7 +18,7 @@ _COMMANDS = {
     "score": ("evaluation:score", "Score files of samples from any source."),
     "compare": ("training:compare", "Train several rules on paired seeds, and test their differences."),
     "report": ("evaluation:report", "Write one HTML page about runs and evaluations."),
-    "data": ("inspection:data", "Show what a data set would be trained as."),
+    "data": ("data:data", "Show what a data set would be trained as."),
     "weights": ("inspection:weights", "Show what each rule would do with some pass rates."),
     "doctor": ("inspection:doctor", "Check this installation and its verl and TRL plug-ins."),
 }

@@ -111,9 +111,13 @@ class Columns:
             raise Unusable("a column of the template is missing")
         return _FIELD.sub(lambda field: str(cells.get(field[1], field[0])), self.problem)
 
-    def read_gold(self, row: Row) -> Any:
+    def read_gold(self, row: Row, maths: bool, raw: bool) -> Any:
         """Text or a list of texts. Anything with more structure is kept for a user's grader."""
         value = lookup(row, self.gold)
+        if raw and value is not None:
+            return value
+        if not maths and isinstance(value, list) and any(isinstance(v, list) for v in value):
+            return value
         if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(v, dict) for v in value)):
             return value
         if (

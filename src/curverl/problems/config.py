@@ -12,6 +12,8 @@ class ColumnSettings(Settings):
     """The column of the problem's text or chat; a.b reaches inside a column. Default: found by name."""
     gold_column: str | None = None
     """The column of the right answer. Default: found by name."""
+    raw_gold: bool = False
+    """Hand your own grader each gold exactly as stored."""
     prompt_template: str | None = None
     """Makes the problem from several columns, such as '{Body} {Question}'."""
     split: str | None = None

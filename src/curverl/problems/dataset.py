@@ -61,8 +61,18 @@ class Dataset:
 
 
 def load(
-    source: str, settings: ColumnSettings, *, usual_split: str = "train", flags: str = "--", keep_rows: bool = False
+    source: str,
+    settings: ColumnSettings,
+    *,
+    maths: bool = True,
+    usual_split: str = "train",
+    flags: str = "--",
+    keep_rows: bool = False,
 ) -> Dataset:
+    """The problems of a file, folder, pattern or name. `maths` is false for a user's grader.
+
+    `flags` is what the column flags start with, for messages. `keep_rows` fills each `Problem.row`.
+    """
     rows = read_source(source, settings.split, usual_split, partial(could_be_header, settings))
     rows = ((where, row) for where, row in rows if any(cell not in (None, "") for cell in row.values()))
     if not (top := list(islice(rows, _ROWS_TO_CHOOSE_BY))):
@@ -71,7 +81,7 @@ def load(
     dataset = Dataset(source, columns, [], defaultdict(list))
     for number, (where, row) in enumerate(chain(top, rows)):
         try:
-            (text, chat), gold = columns.read_problem(row), columns.read_gold(row)
+            (text, chat), gold = columns.read_problem(row), columns.read_gold(row, maths, settings.raw_gold)
         except Unusable as reason:
             dataset.skipped[str(reason)].append(where)
             continue

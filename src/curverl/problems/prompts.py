@@ -45,6 +45,14 @@ def render(problem: Problem, settings: PromptSettings, tokenizer: Any = None) ->
     return str(text) + settings.response_prefix
 
 
+def warn_of_format(dataset: Dataset, settings: PromptSettings, grader: str) -> None:
+    """Warn of prompts that do not ask for what `grader` looks for."""
+    if grader != "math" or "\\boxed" in settings.response_prefix:
+        return
+    if count := sum("\\boxed" not in render(problem, settings) for problem in dataset.problems):
+        log.warning("%s: %d prompts do not ask for the \\boxed{} that the math grader needs", dataset.source, count)
+
+
 def _encode(texts: list[str], tokenizer: Any) -> list[list[int]]:
     # A chat template writes its own special tokens. Plain text gets the tokenizer's, but not a closing one.
     plain = not tokenizer.chat_template
