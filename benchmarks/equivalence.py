@@ -14,7 +14,7 @@ def engine_for(family, device="cpu", precision="fp32", lora_rank=0, changes=None
     """Weights large enough that every part of the model matters, and few enough tokens that rollouts end."""
     model = tiny.model(family, vocab_size=40, initializer_range=0.2, **changes or {}).to(device)
     if lora_rank:
-        from curverl.engine.loading import new_adapter
+        from curverl.engine.adapters import new_adapter
 
         model = new_adapter(model, "base", lora_rank, lora_rank, 0)
         for name, parameter in model.named_parameters():

@@ -13,8 +13,8 @@ import torch
 from benchmarks import plain, tiny
 from benchmarks.common import timed
 from benchmarks.equivalence import engine_for, gradient_gap, sample, sampler_gap
+from curverl.engine.adapters import new_adapter
 from curverl.engine.engine import Engine
-from curverl.engine.loading import new_adapter
 from curverl.engine.objective import Branches, Completion, Objective
 from curverl.engine.rollouts import Decoding, Request
 

@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 CHAT = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<turn>{% endfor %}{% if add_generation_prompt %}a:{% "
@@ -29,6 +29,33 @@ FAMILIES = {
     },
     "lfm2": _SIZES | {"layer_types": ["conv", "full_attention"]},
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 16}
+# Families that are loaded, checked or saved in a way of their own.
+OTHERS = {
+    "granite": _SIZES | {"logits_scaling": 8.0},
+    "gpt_oss": _SIZES | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "llama4_text": _SIZES | {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2},
+    "phi3": _SIZES,
+    "gemma4_text": _SIZES
+    | {
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "vocab_size_per_layer_input": 258,
+        "hidden_size_per_layer_input": 8,
+    },
+    "mistral3": {
+        "text_config": _SIZES | {"model_type": "mistral", "head_dim": 8},
+        "vision_config": _VISION | {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2},
+    },
+    "qwen3_5": {
+        "text_config": _SIZES
+        | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+        | dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8)
+        | dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+        "vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+    },
+}
 
 
 def tokenizer(alphabet=None, chat_template=None):
@@ -49,8 +76,12 @@ def tokenizer(alphabet=None, chat_template=None):
 
 def model(family="llama", vocab_size=258, seed=0, **changes):
     tokens = {"vocab_size": vocab_size, "eos_token_id": 0, "pad_token_id": 0, "bos_token_id": None}
-    config = AutoConfig.for_model(family, **FAMILIES[family] | tokens | changes)
+    settings = (FAMILIES | OTHERS)[family]
     torch.manual_seed(seed)
+    if "text_config" in settings:
+        config = AutoConfig.for_model(family, **settings | {"text_config": settings["text_config"] | tokens | changes})
+        return AutoModelForImageTextToText.from_config(config).eval()
+    config = AutoConfig.for_model(family, **settings | tokens | changes)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager" if family == "gemma2" else None).eval()
 
 

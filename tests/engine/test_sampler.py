@@ -7,8 +7,8 @@ from benchmarks import gpu, plain, tiny
 from benchmarks.equivalence import REQUESTS, engine_for, sample, sampler_gap
 from curverl.engine import sampler as sampler_module
 from curverl.engine.choice import Chooser
+from curverl.engine.endings import find_endings
 from curverl.engine.engine import Engine
-from curverl.engine.loading import find_endings
 from curverl.engine.plain import PlainSampler
 from curverl.engine.rollouts import Decoding, Request
 from curverl.engine.sampler import Pace, SharedPromptSampler

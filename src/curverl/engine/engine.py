@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from curverl.engine import hardware
+from curverl.engine.endings import find_endings
 from curverl.engine.gradient import shared_prompt_pass
-from curverl.engine.loading import find_endings
+from curverl.engine.limits import refuse_unknown_tokens, rope_switch
 from curverl.engine.network import Network
 from curverl.engine.objective import Branches, Objective
 from curverl.engine.plain import PlainSampler, plain_pass
@@ -42,12 +43,27 @@ class Engine:
         if obstacle := fast_path_obstacle(self.network, self.endings):
             log.warning("This model takes the plain, slower path, because %s", obstacle)
         self.is_fast = obstacle is None
+        self._rope_switch = rope_switch(self.network.config)
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         # A trained weight is yet to get a gradient and two moments.
         for_sampling, for_training = hardware.choose_budgets(self.network, 12 * trained)
         self.sample_budget, self.train_budget = sample_budget or for_sampling, train_budget or for_training
 
+    def check(self, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
+        """Refuse prompts that the model cannot read, and warn once if it would not read them consistently."""
+        refuse_unknown_tokens(prompts, self.network, self.tokenizer)
+        longest = max(map(len, prompts), default=0) + max_new_tokens - 1
+        if self._rope_switch and longest > self._rope_switch:
+            log.warning(
+                "This model's RoPE factors change past %d tokens, and a prompt with its response may reach %d. "
+                "Once one does, samples depend on their batch, and training scores them with other factors than "
+                "drew them (see logprob_gap). Lower --max-new-tokens to stay within that length",
+                self._rope_switch, longest,
+            )  # fmt: skip
+            self._rope_switch = None
+
     def sample(self, requests: Sequence[Request], decoding: Decoding) -> Iterator[Rollout]:
+        self.check([request.prompt for request in requests], decoding.max_new_tokens)
         left = [dict.fromkeys(request.rollouts) for request in requests]
         while any(left):
             sampler = (SharedPromptSampler if self.is_fast else PlainSampler)(

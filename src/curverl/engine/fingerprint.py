@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import os
 import zipfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,7 +15,10 @@ from curverl.engine import sources
 from curverl.engine.sources import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from curverl.errors import UserError, describe
 
+log = logging.getLogger(__name__)
+
 BASE_RECORD = "base_model.json"
+MERGED = " (merged into its base)"  # ends the name of a base that is itself an adapter
 _WHOLE_BYTES = 1 << 26
 _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
@@ -86,37 +91,60 @@ def record_base(adapter: Path, base: str, known_as: str) -> None:
 def base_places(name: str) -> list[str]:
     """Where the base of the adapter `name` may be, the likeliest first. Empty if `name` has weights of its own."""
     folder = sources.folder_of(name)
-    if not (folder / ADAPTER_CONFIG).is_file() or ((folder / CONFIG).is_file() and sources.weight_files(folder)):
+    if not sources.is_adapter(name) or ((Path(name) / CONFIG).is_file() and sources.weight_files(folder)):
         return []
-    named = _entry(folder / ADAPTER_CONFIG, "base_model_name_or_path")
+    named = (_entry(folder / ADAPTER_CONFIG, "base_model_name_or_path") or "").removesuffix(MERGED)
     if not named:
         raise UserError(f"{folder / ADAPTER_CONFIG} names no base; set its base_model_name_or_path")
-    here, way = folder.resolve(), _entry(folder / BASE_RECORD, "path")
-    if way:
-        guesses = [here / way, Path(named)]
-    elif Path(named).is_absolute():
-        # If both moved with a folder that held them, the end of the old path leads on from one of our parents.
-        ends = [Path(named).parts[n:] for n in range(1, len(Path(named).parts))]
-        guesses = [Path(named), *(parent.joinpath(*end) for end in ends for parent in here.parents)]
-    else:
-        return [named]
-    found = [os.path.normpath(g) for g in guesses if any(os.path.isfile(g / f) for f in (CONFIG, ADAPTER_CONFIG))]
-    return list(dict.fromkeys(found)) or [named]
+    if way := _entry(folder / BASE_RECORD, "path"):
+        return _models_among([folder.resolve() / way, Path(named)]) or [named]
+    if Path(named).is_absolute():
+        return _models_among([Path(named)]) or _moved(Path(named), folder.resolve()) or [named]
+    revision = _entry(folder / ADAPTER_CONFIG, "revision")
+    return [f"{named}@{revision}" if revision and not Path(named).exists() else named]
+
+
+def _moved(base: Path, adapter: Path) -> list[str]:
+    """If both moved with a folder that held them, the end of the base's old path leads on from a parent."""
+    # A run's own model/ is never the base of an adapter, unless the old path names that run too.
+    guesses = [
+        parent.joinpath(*base.parts[n:])
+        for n in range(1, len(base.parts))
+        for parent in adapter.parents
+        if not (parent / "manifest.json").exists()
+    ]
+    found = _models_among([guess for guess in guesses if guess != adapter])[:1]
+    if found:
+        _warn_once(f"{base}, the base of the adapter {adapter}, is gone; {found[0]} is taken to be the same model")
+    return found
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _models_among(folders: list[Path]) -> list[str]:
+    places = dict.fromkeys(map(os.path.normpath, folders))
+    return [place for place in places if any(os.path.isfile(Path(place, f)) for f in (CONFIG, ADAPTER_CONFIG))]
 
 
 def find_base(name: str, above: tuple[Path, ...] = ()) -> str | None:
     """The model that the adapter `name` was trained on, or None if `name` has weights of its own."""
     places = base_places(name)
-    if not places:
-        return None
-    folder = sources.folder_of(name)
-    if folder.resolve() in above:
+    return check_base(name, places, above) if places else None
+
+
+def check_base(name: str, places: list[str], above: tuple[Path, ...] = ()) -> str:
+    """The first of `places` that is the base of the adapter `name`. Any will do if it has no record of its base."""
+    folder = sources.folder_of(name).resolve()
+    if folder in above:
         raise UserError(f"the adapter {name} is its own base; correct base_model_name_or_path in its {ADAPTER_CONFIG}")
     recorded = _entry(folder / BASE_RECORD, "fingerprint")
     for place in places:
-        if not recorded or _fingerprint(place, (*above, folder.resolve())) == recorded:
+        if not recorded or _fingerprint(place, (*above, folder)) == recorded:
             return place
-    raise UserError(f"{places[0]} is no longer the model that the adapter {name} was trained on; put that model back")
+    raise UserError(f"{places[0]} is not the model that the adapter {name} was trained on; put that model back")
 
 
 def _entry(file: Path, key: str) -> str | None:

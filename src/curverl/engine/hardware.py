@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from curverl.engine.limits import layer_configs
 from curverl.engine.network import Network
 from curverl.errors import UserError
 
@@ -77,13 +78,21 @@ def free_bytes(device: torch.device) -> int:
 
 def token_bytes(network: Network) -> tuple[int, int]:
     """What one token takes in the sampler's cache, and in the activations kept for the backward pass."""
-    config, size = network.config, network.dtype.itemsize
-    width, layers = config.hidden_size, config.num_hidden_layers
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head = getattr(config, "head_dim", None) or width // heads
-    cached = 2 * head * (getattr(config, "num_key_value_heads", None) or heads)
-    inner = getattr(config, "intermediate_size", None) or 4 * width
-    return layers * cached * size, layers * ((4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4)
+    size, cache, activations = network.dtype.itemsize, 0, 0
+    for config in layer_configs(network.config):
+        width, heads = _largest(config, "hidden_size"), _largest(config, "num_attention_heads") or 1
+        head = _largest(config, "head_dim") or width // heads
+        cached = 2 * head * (_largest(config, "num_key_value_heads") or heads)
+        inner = _largest(config, "intermediate_size") or 4 * width
+        cache += cached * size
+        activations += (4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4
+    return cache, activations
+
+
+def _largest(config: object, key: str) -> int:
+    """Some configs list a size for each layer."""
+    value = getattr(config, key, None) or 0
+    return int(max(value) if isinstance(value, list | tuple) else value)
 
 
 def choose_budgets(network: Network, reserved_bytes: int) -> tuple[int, int]:

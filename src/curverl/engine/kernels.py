@@ -59,6 +59,8 @@ def product_for(network: Network) -> Product:
 
 def frozen_linears(network: Network, rows: int) -> AbstractContextManager[None]:
     """Cast and pack each weight once. With few rows, a plain product spends half its time repacking."""
+    if network.dtype.itemsize > network.head.weight.dtype.itemsize:
+        return _forwards({})  # The start-up check of a bf16 model, which has no room for all its weights in fp32.
     product = product_for(network)
 
     def freeze(module: Any) -> Callable[[Tensor], Tensor]:
@@ -191,7 +193,11 @@ def lean_norms(network: Network) -> AbstractContextManager[None]:
         return normed(module, x).to(network.dtype)  # Or each product that reads it would cast, and keep, its own copy.
 
     norms = [
-        m for m in network.model.modules() if type(m).__name__.endswith("RMSNorm") and hasattr(m, "variance_epsilon")
+        m
+        for m in network.model.modules()
+        if type(m).__name__.endswith("RMSNorm")
+        and hasattr(m, "variance_epsilon")
+        and getattr(m, "weight", None) is not None
     ]
     return _forwards({norm: partial(forward, norm) for norm in norms})
 

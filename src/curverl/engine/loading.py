@@ -1,32 +1,35 @@
-"""Models, adapters and tokenizers from the hub or from folders, and back to folders."""
+"""Models and tokenizers, from the hub or from folders."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
-from jinja2 import TemplateError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from huggingface_hub.errors import GatedRepoError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.utils.hub import cached_file
 
-from curverl import jsonl
-from curverl.engine.rollouts import Endings
+from curverl.engine import adapters, sources
+from curverl.engine.fingerprint import BASE_RECORD, base_places, find_base
+from curverl.engine.sources import ADAPTER_CONFIG, CONFIG, TOKENIZER_CONFIG
 from curverl.errors import UserError, describe
 
 
 @contextmanager
 def loading(name: str, flag: str = "--model") -> Iterator[None]:
+    """Turns whatever the libraries raise for the model `name` into a short error."""
     transformers.utils.logging.disable_progress_bar()
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        text = str(error)
-        if "trust_remote_code" in text:
+        if isinstance(error, ValueError) and "`trust_remote_code=True`" in str(error):
             problem = "it brings its own code. Read that code, then allow it with --trust-remote-code"
-        elif "gated" in text:
+        elif isinstance(error.__cause__ or error, GatedRepoError):
             problem = "it is gated. Accept its terms on the hub, then run `hf auth login`"
         elif Path(name).exists():
             problem = f"this folder does not hold a model that transformers can load ({describe(error)})"
@@ -38,98 +41,101 @@ def loading(name: str, flag: str = "--model") -> Iterator[None]:
         raise UserError(f"{flag} {name}: {problem}") from None
 
 
-def adapter_base(name: str) -> str | None:
-    file = Path(name) / "adapter_config.json"
-    return str(jsonl.read_json(file)["base_model_name_or_path"]) if file.exists() else None
+def lineage(name: str) -> list[str]:
+    """The model that holds the weights of `name`, and then each adapter on it, up to `name` itself."""
+    _fetch_settings(name, set(), "--model")
+    names = [name]
+    while base := find_base(names[0], tuple(sources.folder_of(above).resolve() for above in names[1:])):
+        names.insert(0, base)
+    return names
+
+
+def _fetch_settings(name: str, seen: set[str], role: str) -> None:
+    """Download the few small files that say what a hub model is, and those of its base."""
+    seen.add(name)
+    repository, revision = sources.with_revision(name)
+
+    def fetch(file: str, needed: bool = False) -> bool:
+        return bool(cached_file(repository, file, revision=revision, _raise_exceptions_for_missing_entries=needed))
+
+    if not Path(name).is_dir():
+        with loading(name, role):
+            if fetch(ADAPTER_CONFIG):
+                fetch(BASE_RECORD)
+                fetch(TOKENIZER_CONFIG)
+            else:
+                fetch(CONFIG, needed=True)
+    for place in set(base_places(name)) - seen:
+        _fetch_settings(place, seen, f"the adapter {name} needs its base")
+
+
+def load_config(name: str, trust_remote_code: bool) -> Any:
+    repository, revision = sources.with_revision(name)
+    with loading(name):
+        return AutoConfig.from_pretrained(repository, revision=revision, trust_remote_code=trust_remote_code)
+
+
+def tokenizer_source(names: list[str]) -> str:
+    """The last of a lineage that has a tokenizer."""
+    return next((name for name in names[:0:-1] if (sources.folder_of(name) / TOKENIZER_CONFIG).is_file()), names[0])
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> tuple[Any, int | None]:
     """The tokenizer and the length of the model's context, without the weights."""
+    names = lineage(name)
+    config = load_config(names[0], trust_remote_code)
+    repository, revision = sources.with_revision(tokenizer_source(names))
     with loading(name):
-        if base := adapter_base(name):
-            tokenizer, context = load_tokenizer(base, trust_remote_code)
-            if not (Path(name) / "tokenizer_config.json").exists():
-                return tokenizer, context
-        else:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-            context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code), context
+        # The model's type can decide the tokenizer's class, and an adapter's folder does not tell it.
+        tokenizer = AutoTokenizer.from_pretrained(
+            repository, revision=revision, config=config, trust_remote_code=trust_remote_code
+        )
+        return tokenizer, getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def load_model(name: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool) -> Any:
-    """An adapter is merged into its base."""
-    with loading(name):
-        if base := adapter_base(name):
-            return load_adapter(load_model(base, dtype, device, trust_remote_code), name).merge_and_unload()
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-        # The default attention silently leaves the cap out.
-        capped = (
-            {"attn_implementation": "eager"}
-            if getattr(config.get_text_config(), "attn_logit_softcapping", None)
-            else {}
-        )
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=trust_remote_code, **capped)
+    """A stock transformers model, with any adapter merged into its base."""
+    names = lineage(name)
+    model = _load_weights(names[0], dtype, trust_remote_code)
     for parameter in model.parameters():
         # A mapped file's alignment would change the products' rounding between a run and its resume.
         parameter.data = parameter.data.to(device, copy=True)
-    return model.to(device)
+    model.to(device)
+    for adapter in filter(sources.is_adapter, names):
+        model = adapters.merged(model, adapter)
+    return model
 
 
-def load_adapter(model: Any, folder: str) -> Any:
-    from peft import PeftModel
-
-    with loading(folder):
-        return PeftModel.from_pretrained(model, folder, is_trainable=True)
-
-
-def new_adapter(model: Any, base: str, rank: int, alpha: float, seed: int) -> Any:
-    from peft import LoraConfig, get_peft_model
-
-    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    config = LoraConfig(
-        r=rank, lora_alpha=alpha, target_modules="all-linear", task_type="CAUSAL_LM", fan_in_fan_out=transposed
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        adapted = get_peft_model(model, config)
-    adapted.peft_config["default"].base_model_name_or_path = base
-    return adapted
+def _load_weights(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    config = load_config(name, trust_remote_code)
+    repository, revision = sources.with_revision(name)
+    with loading(name), _without_adapter(repository) as source:
+        # The default attention silently leaves the cap out.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        options = {"attn_implementation": "eager"} if capped else {}
+        return _auto_class(name, config).from_pretrained(
+            source, revision=revision, dtype=dtype, trust_remote_code=trust_remote_code, **options
+        )
 
 
-def save_model(model: Any, tokenizer: Any, folder: Path) -> None:
-    suggested = model.generation_config
-    try:
-        suggested.validate(strict=True)
-    except ValueError:  # Published models often have settings that transformers loads but refuses to save.
-        kept = ("bos_token_id", "eos_token_id", "stop_strings")
-        model.generation_config = GenerationConfig(**{key: getattr(suggested, key) for key in kept})
-    options = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
-    model.save_pretrained(folder, **options)
-    tokenizer.save_pretrained(folder)
+def _auto_class(name: str, config: Any) -> Any:
+    if not config.is_encoder_decoder:
+        brings_one = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+        if brings_one or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+    raise UserError(f"--model {name}: a {config.model_type} model is not supported; give a causal language model")
 
 
-def find_endings(model: Any, tokenizer: Any) -> Endings:
-    """Every way in which this model's family ends a response."""
-    sources = (model.generation_config, model.config.get_text_config(), tokenizer)
-    declared = [getattr(source, "eos_token_id", None) for source in sources]
-    tokens = {
-        token for ids in declared for token in (ids if isinstance(ids, list | tuple) else [ids]) if token is not None
-    }
-    stops = model.generation_config.stop_strings or ()
-    return Endings(
-        tokenizer, frozenset(tokens | _end_of_turn(tokenizer)), (stops,) if isinstance(stops, str) else tuple(stops)
-    )
-
-
-def _end_of_turn(tokenizer: Any) -> set[int]:
-    """The special token that the chat template puts after an answer. Base models often do not declare it."""
-    if not tokenizer.chat_template:
-        return set()
-    answer = "The answer"
-    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": answer}]
-    try:
-        _, found, tail = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
-    except TemplateError:  # It wants a system message, say, or no answer. The declared end tokens remain.
-        return set()
-    first = tokenizer.encode(tail.strip(), add_special_tokens=False)[:1] if found else []
-    return {token for token in first if getattr(tokenizer.added_tokens_decoder.get(token), "special", False)}
+@contextmanager
+def _without_adapter(name: str) -> Iterator[str]:
+    """transformers would put an adapter that lies beside the weights on them, where it cannot be merged."""
+    if not (Path(name) / ADAPTER_CONFIG).is_file():
+        yield name
+        return
+    with TemporaryDirectory() as view:
+        for file in Path(name).resolve().iterdir():
+            if file.name != ADAPTER_CONFIG:
+                (Path(view) / file.name).symlink_to(file)
+        yield view

@@ -10,9 +10,10 @@ from curverl import jsonl
 from curverl.errors import UserError
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
@@ -31,13 +32,24 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
+def with_revision(name: str) -> tuple[str, str | None]:
+    """A hub name may end in @ and a commit, branch or tag."""
+    repository, _, revision = name.partition("@")
+    return (name, None) if Path(name).exists() else (repository, revision or None)
+
+
+def is_adapter(name: str) -> bool:
+    return (folder_of(name) / ADAPTER_CONFIG).is_file()
+
+
 def folder_of(name: str) -> Path:
     """The folder `name`, or what the cache holds of the hub model of that name."""
     if Path(name).is_dir():
         return Path(name)
+    repository, revision = with_revision(name)
     try:
         for file in (CONFIG, ADAPTER_CONFIG):
-            if isinstance(cached := try_to_load_from_cache(name, file), str):
+            if isinstance(cached := try_to_load_from_cache(repository, file, revision=revision), str):
                 return Path(cached).parent
     except HFValidationError:
         pass

@@ -11,8 +11,10 @@ import torch
 
 from curverl import files
 from curverl.engine import hardware
+from curverl.engine.adapters import load_adapter, new_adapter
 from curverl.engine.engine import Engine
-from curverl.engine.loading import load_adapter, load_model, load_tokenizer, new_adapter
+from curverl.engine.fingerprint import check_base
+from curverl.engine.loading import load_model, load_tokenizer
 from curverl.engine.network import Network
 from curverl.engine.rollouts import Decoding
 from curverl.engine.team import joined
@@ -67,6 +69,7 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
         frozen = _frozen_start(config, start, device) if config.kl and not config.lora_rank else None
         model = _policy_model(config, start, str(run.at("checkpoints", step)) if step else None, device)
         engine = Engine(model, tokenizer, precision, config.sample_budget, config.train_budget)
+        engine.check([prompt.tokens for prompt in prompts], new_tokens)
         config = config.model_copy(
             update={
                 "device": config.device if ":" in config.device else device.type,
@@ -82,7 +85,7 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
         examiner = Examiner(engine, grader, Decoding.of(config), config.response_prefix)
         collector = Collector(config, prompts, selector, examiner, team)
         optimiser = Optimiser(model, config, team)
-        checkpoints = Checkpoints(config, run, engine, optimiser, team)
+        checkpoints = Checkpoints(config, run, engine, optimiser, team, start, step)
         with closing(Trackers(config, step + 1, run_id, team.leads)) as trackers:
             evaluations = (
                 Evaluations(exam, config.eval.every, run, start, engine, grader, team, trackers) if exam else None
@@ -107,6 +110,7 @@ def _policy_model(config: TrainConfig, start: str, checkpoint: str | None, devic
         return load_model(checkpoint or start, torch.float32, device, config.trust_remote_code).requires_grad_()
     base = load_model(start, hardware.DTYPES[config.precision], device, config.trust_remote_code)
     if checkpoint:
+        check_base(checkpoint, [start])
         return load_adapter(base, checkpoint)
     return new_adapter(base, start, config.lora_rank, config.lora_alpha or 2 * config.lora_rank, config.seed)
 
