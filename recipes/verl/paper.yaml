@@ -9,14 +9,18 @@ defaults:
   - ppo_trainer
   - _self_
 
+# Holds data/ and checkpoints/. On a cluster, give workdir=/an/absolute/path that every node shares:
+# verl fills this in on whichever node runs its driver.
+workdir: ${oc.env:PWD,.}
+
 algorithm:
   adv_estimator: curverl
   curverl_pool_num: 10
   use_kl_in_reward: false
 
 data:
-  train_files: data/polaris.parquet
-  val_files: data/aime25.parquet
+  train_files: ${workdir}/data/polaris.parquet
+  val_files: ${workdir}/data/aime25.parquet
   train_batch_size: 256
   max_prompt_length: 1024
   max_response_length: 4096
@@ -76,5 +80,6 @@ trainer:
   test_freq: 100
   logger: [console]
   project_name: curverl
+  default_local_dir: ${workdir}/checkpoints/${trainer.project_name}/${trainer.experiment_name}
   # Each variant gets its own checkpoint folder, so that none resumes another.
   experiment_name: ${actor_rollout_ref.model.path}/${algorithm.adv_estimator}-window${algorithm.curverl_pool_num}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
-from curverl.problems.tables import read_hub
+from curverl.problems.sources import read_hub
 from tests.helpers import shared, write_lines
 
 CLEAN = [('Is {x}, or\n"y"; é?', "007"), ("Half of 1", "1/2"), ("Symbol of sodium", "NA")]
@@ -126,7 +126,7 @@ def test_the_hub_loader_takes_the_usual_split_and_names_the_others(tmp_path, mon
     (tmp_path / "set").mkdir()
     for split, rows in ("train", ROWS[:1]), ("test", ROWS[1:]):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "set" / f"{split}.parquet")
-    assert [row for _, row in read_hub(str(tmp_path / "set"), None, "test")] == ROWS[1:]
+    assert list(read_hub(str(tmp_path / "set"), None, "test")) == ROWS[1:]
     with pytest.raises(ValueError, match="train, test"):
         read_hub(str(tmp_path / "set"), "dev", "test")
 

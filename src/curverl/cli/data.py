@@ -38,7 +38,7 @@ def data(parser: Parser, arguments: list[str]) -> None:
     source, as_json, to_verl = values.pop("source"), values.pop("json"), values.pop("to_verl")
     flags, tokenizer = _DataFlags.load(**values), None
     grader = GraderSettings.load(grader=flags.grader).grader
-    loaded = dataset.load(source, flags, maths=not usercode.is_reference(grader))
+    loaded = dataset.load(source, flags, maths=not usercode.is_reference(grader), keep_rows=bool(to_verl))
     warn_of_format(loaded, flags, grader)
     skipped = loaded.skipped_lines()
     if flags.model:
@@ -49,7 +49,7 @@ def data(parser: Parser, arguments: list[str]) -> None:
         skipped += [f"{dropped} with an over-long prompt"] if (dropped := len(loaded.problems) - len(prompts)) else []
         loaded.problems[:] = [prompt.problem for prompt in prompts]
     if to_verl:
-        write_verl(loaded, flags, to_verl)
+        write_verl(loaded, flags, flags, to_verl)
     if as_json:
         for problem in loaded.problems:
             say(json.dumps({"problem_id": problem.id, "problem": problem.text, "gold": problem.gold}, default=str))

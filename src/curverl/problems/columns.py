@@ -7,24 +7,20 @@ from typing import Any
 
 from curverl.errors import UserError, excerpt, suggest
 from curverl.grading.boxes import last_box
-from curverl.grading.golds import alternatives
+from curverl.grading.golds import alternatives, is_prose, marked
 from curverl.jsonl import Row
+from curverl.problems import chats
+from curverl.problems.chats import Chat, Unusable, whole_text
 from curverl.problems.config import ColumnSettings
 from curverl.problems.tables import column_key
 
-Chat = list[dict[str, str]]
-
-_PROBLEM = ("problem", "question", "prompt", "messages", "query")
+_PROBLEM = ("problem", "question", "prompt", "messages", "query", "input")
 _VERL_GOLD = "reward_model.ground_truth"
-_GOLD = (_VERL_GOLD, "gold", "final_answer", "answer", "ground_truth", "expected_answer", "target", "solution")
+_GOLD = (_VERL_GOLD, "gold", "final_answer", "answer", "ground_truth", "expected_answer", "target", "solution", "label")
 # Beside one of these, the question alone is only part of the problem.
 _CONTEXT = ("body", "context", "passage", "choices", "options")
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _LONGEST_BARE_SOLUTION = 40
-
-
-class Unusable(Exception):
-    """Why a row is skipped."""
 
 
 def lookup(row: Any, name: str) -> Any:
@@ -83,9 +79,8 @@ class Columns:
                 )
             return cls(template, gold, fields)
         problem = pick(settings.problem_column, ("prompt", *_PROBLEM) if _VERL_GOLD in names else _PROBLEM, "problem")
-        context = next(
-            (names[key] for key in _CONTEXT if key in names and any(row.get(names[key]) for row in rows)), None
-        )
+        beside = (*_CONTEXT, "instruction") if column_key(problem) == "input" else _CONTEXT
+        context = next((names[k] for k in beside if k in names and any(row.get(names[k]) for row in rows)), None)
         if context and not settings.problem_column and _VERL_GOLD not in names:
             raise UserError(
                 f"{source}: the problem may be spread over several columns. {found}; choose with "
@@ -93,16 +88,21 @@ class Columns:
             )
         return cls(problem, gold)
 
-    def read_problem(self, row: Row) -> tuple[str, Chat | None]:
-        value = self._filled(row) if self.fields else lookup(row, self.problem)
+    def cell(self, row: Row) -> Any:
+        """What the row has for a problem."""
+        return self._filled(row) if self.fields else lookup(row, self.problem)
+
+    def read_problem(self, row: Row) -> tuple[str, Chat | None, str]:
+        """The problem's text, its chat if it is one, and the assistant's turn that closed that chat."""
+        value = chats.parsed(self.cell(row))
         if isinstance(value, list) and value:
-            chat = [_message(message) for message in value]
-            while chat and chat[-1]["role"] == "assistant":  # That is the worked answer.
-                chat.pop()
+            chat, closing = [chats.message(lookup(turn, "role"), lookup(turn, "content")) for turn in value], ""
+            while chat and chat[-1]["role"] == "assistant":
+                closing = chat.pop()["content"]
             if chat and chat[-1]["content"].strip():
-                return chat[-1]["content"], chat
-        elif isinstance(value, str | int | float) and value == value and (text := _text(value).strip()):
-            return text, None
+                return chat[-1]["content"], chat, closing
+        elif isinstance(value, str | int | float) and value == value and (text := whole_text(value)).strip():
+            return text if chats.is_templated(text) else text.strip(), None, ""
         raise Unusable("no problem text")
 
     def _filled(self, row: Row) -> str:
@@ -114,32 +114,17 @@ class Columns:
     def read_gold(self, row: Row, maths: bool, raw: bool) -> Any:
         """Text or a list of texts. Anything with more structure is kept for a user's grader."""
         value = lookup(row, self.gold)
+        structured = dict if maths else (dict, list)
         if raw and value is not None:
             return value
-        if not maths and isinstance(value, list) and any(isinstance(v, list) for v in value):
+        if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(v, structured) for v in value)):
             return value
-        if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(v, dict) for v in value)):
-            return value
-        if (
-            column_key(self.gold) == "solution"
-            and len(str(value)) > _LONGEST_BARE_SOLUTION
-            and "####" not in str(value)
-        ):
-            value = last_box(str(value))
-        if not (texts := [_text(text) for text in alternatives(value)]):
+        is_worked = (
+            column_key(self.gold) == "solution" and isinstance(value, str) and len(value) > _LONGEST_BARE_SOLUTION
+        )
+        if is_worked and not maths and "####" not in value:
+            value = last_box(value) or value
+        texts = [whole_text(text) for text in (alternatives(value) if maths else marked(value))]
+        if not texts or (is_worked and maths and texts == [value.strip()] and is_prose(texts[0])):
             raise Unusable("no gold")
         return texts if isinstance(value, list) or len(texts) > 1 else texts[0]
-
-
-def _text(value: object) -> str:
-    try:
-        return str(value).encode().decode()
-    except UnicodeEncodeError:
-        raise Unusable("half of a Unicode surrogate pair") from None
-
-
-def _message(message: Any) -> dict[str, str]:
-    role, content = lookup(message, "role"), lookup(message, "content")
-    if not (isinstance(role, str) and isinstance(content, str)):
-        raise Unusable("a chat message without text in role and content")
-    return {"role": role, "content": _text(content)}

@@ -24,7 +24,7 @@ class ColumnSettings(Settings):
 
 class PromptSettings(Settings):
     instruction: str = INSTRUCTION
-    """A line after each problem, unless it is a chat or already asks for a box. '' for none."""
+    """A line after each problem that does not ask for a box yet. A chat gets only a line of your own. '' for none."""
     system_prompt: str = ""
     """A system message, for chats that have none."""
     chat_options: dict[str, Any] = Field(default_factory=dict)

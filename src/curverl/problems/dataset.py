@@ -11,11 +11,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from curverl.errors import UserError
+from curverl.errors import UserError, excerpt
+from curverl.grading.boxes import last_box
+from curverl.grading.golds import alternatives, is_prose
 from curverl.jsonl import MAX_ROW_CHARACTERS, Row
-from curverl.problems.columns import Chat, Columns, Unusable, could_be_header
+from curverl.problems.chats import Chat, Unusable
+from curverl.problems.columns import Columns, could_be_header
 from curverl.problems.config import ColumnSettings
-from curverl.problems.tables import read_source
+from curverl.problems.sources import is_pattern, read_source
+from curverl.problems.tables import Rows, unpacked
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,7 @@ class Problem:
     gold: Any
     chat: Chat | None = None
     row: Row | None = None
+    prefill: str = ""  # a dropped closing assistant turn that held no answer
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,14 @@ class Dataset:
     @property
     def name(self) -> str:
         path = Path(self.source)
-        if path.stem.lower() in ("test", "train", "validation", "dev", "data") and path.is_file():
-            return f"{path.resolve().parent.name}-{path.stem}"
-        return path.stem if path.is_file() else path.name
+        if is_pattern(self.source):
+            folder = next(parent for parent in path.absolute().parents if not is_pattern(str(parent)))
+            stem = re.sub(r"\[.*?\]|[*?]", "", unpacked(path).stem).strip("-_.")
+            return f"{folder.name}-{stem}".strip("-")
+        stem = unpacked(path).stem
+        if stem.lower() in ("test", "train", "validation", "dev", "data") and path.is_file():
+            return f"{path.resolve().parent.name}-{stem}"
+        return stem if path.is_file() else path.name
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -74,20 +84,18 @@ def load(
     `flags` is what the column flags start with, for messages. `keep_rows` fills each `Problem.row`.
     """
     rows = read_source(source, settings.split, usual_split, partial(could_be_header, settings))
-    rows = ((where, row) for where, row in rows if any(cell not in (None, "") for cell in row.values()))
-    if not (top := list(islice(rows, _ROWS_TO_CHOOSE_BY))):
-        raise UserError(f"{source} has no rows; it needs a problem and its answer in each")
-    columns = Columns.choose([row for _, row in top], settings, source, flags)
+    columns, rows = with_columns(rows, settings, source, flags)
     dataset = Dataset(source, columns, [], defaultdict(list))
-    for number, (where, row) in enumerate(chain(top, rows)):
+    for number, (where, row) in enumerate(rows):
         try:
-            (text, chat), gold = columns.read_problem(row), columns.read_gold(row, maths, settings.raw_gold)
+            (text, chat, closing), gold = columns.read_problem(row), columns.read_gold(row, maths, settings.raw_gold)
         except Unusable as reason:
             dataset.skipped[str(reason)].append(where)
             continue
         if len(text) > MAX_ROW_CHARACTERS:
             raise UserError(f"{source}, {where}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row")
-        dataset.problems.append(Problem(number, text, gold, chat, row if keep_rows else None))
+        prefill = closing if closing and not _answers(closing, gold) else ""
+        dataset.problems.append(Problem(number, text, gold, chat, row if keep_rows else None, prefill))
         if len(dataset.problems) == settings.limit:
             break
     if not dataset.problems:
@@ -97,7 +105,35 @@ def load(
         )
     for line in dataset.skipped_lines():
         log.warning("%s: skipped %s", source, line)
+    if maths:
+        _warn_of_prose(dataset, flags)
     return dataset
+
+
+def with_columns(rows: Rows, settings: ColumnSettings, source: str, flags: str) -> tuple[Columns, Rows]:
+    """The columns to read, and the rows that are not blank."""
+    rows = ((where, row) for where, row in rows if any(cell not in (None, "") for cell in row.values()))
+    if not (top := list(islice(rows, _ROWS_TO_CHOOSE_BY))):
+        raise UserError(f"{source} has no rows; it needs a problem and its answer in each")
+    return Columns.choose([row for _, row in top], settings, source, flags), chain(top, rows)
+
+
+def _answers(turn: str, gold: Any) -> bool:
+    return bool(last_box(turn)) or any(text in turn for text in alternatives(gold))
+
+
+def _can_be_boxed(gold: Any) -> bool:
+    texts = gold if isinstance(gold, list) else [gold]
+    return any(not isinstance(text, dict) and text != "" and not is_prose(str(text)) for text in texts)
+
+
+def _warn_of_prose(dataset: Dataset, flags: str) -> None:
+    if odd := [problem for problem in dataset.problems if not _can_be_boxed(problem.gold)]:
+        log.warning(
+            "%s: %d of %d golds look like prose or data that no box can match, such as problem %d's %s. "
+            "Give the final answer's column with %sgold-column, or your own --grader",
+            dataset.source, len(odd), len(dataset.problems), odd[0].id, excerpt(odd[0].gold), flags,
+        )  # fmt: skip
 
 
 def warn_of_overlap(training: Dataset, *evaluations: Dataset) -> None:

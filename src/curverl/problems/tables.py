@@ -1,23 +1,48 @@
-"""Rows from JSONL, JSON, Parquet, CSV and TSV files, folders of them, and hub data sets."""
+"""Rows from a JSONL, JSON, Parquet, Arrow, CSV or TSV file."""
 
 import codecs
 import csv
+import gzip
+import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PosixPath
+from typing import TextIO
 
 from curverl import jsonl
-from curverl.errors import UserError, describe, suggest
+from curverl.errors import UserError, describe, excerpt
 from curverl.jsonl import Row
-from curverl.problems import builtin
+
+log = logging.getLogger(__name__)
 
 # Each row comes with where it stands, for messages: "line 3", or "row 2" counted from 0.
 Rows = Iterator[tuple[str, Row]]
 IsHeader = Callable[[Sequence[str]], bool]
 
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _LINES_ABOVE_HEADER = 20
+_DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+(?:\.\d{3})*,\d+(?:[eE][-+]?\d+| ?%)?\s*")
+_THOUSANDS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
+
+
+class _Gzipped(PosixPath):
+    """A path that opens as the text packed in it."""
+
+    @contextmanager
+    def open(self, *, encoding: str) -> Iterator[TextIO]:  # type: ignore[override]
+        try:
+            with gzip.open(self, "rt", encoding=encoding) as file:
+                yield file
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(f"{self} is not a whole gzip file ({describe(error)}); write or fetch it again") from None
+
+
+def unpacked(path: Path) -> Path:
+    """The name without a closing .gz."""
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def column_key(name: object) -> str:
@@ -25,47 +50,25 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
-def read_source(source: str, split: str | None, usual_split: str, is_header: IsHeader) -> Rows:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        files = _split_files(path, split, usual_split)
-        return ((f"{file.name}, {where}", row) for file in files for where, row in read_file(file, is_header))
-    if path.exists():
-        return read_file(path, is_header)
-    if source in builtin.GENERATED:
-        return _numbered(builtin.arithmetic(source))
-    if source.lower() in builtin.HUB:
-        name, own_split = builtin.HUB[source.lower()]
-        return read_hub(name, split or own_split, usual_split)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and path.suffix.lower() not in _SUFFIXES:
-        return read_hub(source, split, usual_split)
-    hint = "check the path" if path.suffix or "/" in source else suggest(source, [*builtin.HUB, *builtin.GENERATED])
-    raise UserError(f"{source}: no such file or data set; {hint}")
-
-
-def _split_files(folder: Path, split: str | None, usual_split: str) -> list[Path]:
-    files = sorted(file for file in folder.iterdir() if file.suffix.lower() in _SUFFIXES)
-    chosen = [file for file in files if (split or usual_split) in file.stem.lower()]
-    if not chosen and (split or len(files) != 1):
-        names = ", ".join(file.name for file in files[:10]) or "no data file"
-        raise UserError(f"{folder} has no {split or usual_split!r} file (it holds {names}); name the file itself")
-    return chosen or files
-
-
 def read_file(path: Path, is_header: IsHeader, *, growing: bool = False) -> Rows:
-    match path.suffix.lower():
-        case ".parquet":
-            return _numbered(_parquet(path))
+    """Each row and where it stands. `is_header` knows a CSV's header; a `growing` file may end in half a line."""
+    packed = unpacked(path) != path
+    path = _Gzipped(path) if packed else path
+    match unpacked(path).suffix.lower():
+        case ".parquet" | ".arrow" if not packed:
+            from curverl.problems import arrow
+
+            return numbered(arrow.read(path))
         case ".csv" | ".tsv":
             return _delimited(path, is_header)
         case ".json" | ".jsonl" if _starts_an_array(path):
-            return _numbered(_array(path))
+            return numbered(_array(path))
         case ".json" | ".jsonl" | ".ndjson" | "":
             return ((f"line {number}", row) for number, row in jsonl.read(path, growing=growing))
-    raise UserError(f"{path}: unknown kind of file; save it as one of {', '.join(_SUFFIXES)}")
+    raise UserError(f"{path}: unknown kind of file; {'unpack it, or ' * packed}save it as one of {', '.join(SUFFIXES)}")
 
 
-def _numbered(rows: Iterator[Row]) -> Rows:
+def numbered(rows: Iterable[Row]) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows))
 
 
@@ -79,17 +82,6 @@ def _array(path: Path) -> Iterator[Row]:
         if not isinstance(row, dict):
             raise UserError(f"{path}, row {number}: expected a JSON object, found a {type(row).__name__}")
         yield row
-
-
-def _parquet(path: Path) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
-            yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not a readable Parquet file ({describe(error)}); write or fetch it again") from None
 
 
 def _delimited(path: Path, is_header: IsHeader) -> Rows:
@@ -110,16 +102,17 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
             raise UserError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}; rename one")
         reader = csv.reader(chain(top[above + 1 :], lines), delimiter=separator, strict=True)
         line = above + 2
+        warned: set[str] = set()
         try:
             for cells in reader:
                 if any(cell.strip() for cell in cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under {len(header)} headings")
                 if any(cell.strip() for cell in cells):
                     cells += [""] * (len(header) - len(cells))
-                    yield (
-                        f"line {line}",
-                        {name.strip(): c for name, c in zip(header, cells, strict=False) if name.strip()},
-                    )
+                    row = {name.strip(): c for name, c in zip(header, cells, strict=False) if name.strip()}
+                    if separator != ",":
+                        _warn_of_decimal_commas(row, separator, f"{path}, line {line}", warned)
+                    yield f"line {line}", row
                 line = above + 2 + reader.line_num
         except csv.Error as error:
             raise UserError(
@@ -128,19 +121,16 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
             ) from None
 
 
-def read_hub(source: str, split: str | None, usual_split: str) -> Rows:
-    """`owner/name`, or `owner/name:configuration`."""
-    import datasets
-
-    name, _, configuration = source.partition(":")
-    try:
-        splits = datasets.load_dataset(name, configuration or None)
-    except Exception as error:
-        raise UserError(
-            f"{source} is no file here, and did not load as a hub data set ({describe(error)}). Check the name "
-            "and the network, add :CONFIGURATION if it has several, or run `hf auth login` if it is gated"
-        ) from None
-    wanted = split or (usual_split if len(splits) > 1 else next(iter(splits)))
-    if wanted not in splits:
-        raise UserError(f"{source} has no split {wanted!r}; give --split one of {', '.join(splits)}")
-    return _numbered(iter(splits[wanted]))
+def _warn_of_decimal_commas(row: Row, separator: str, where: str, warned: set[str]) -> None:
+    """Once a column. Spreadsheets part cells with semicolons where the comma is the decimal mark."""
+    for name, cell in row.items():
+        if (
+            name not in warned
+            and _DECIMAL_COMMA.fullmatch(cell)
+            and (separator == ";" or not _THOUSANDS.fullmatch(cell))
+        ):
+            warned.add(name)
+            log.warning(
+                "%s: %s in the column %s may have a decimal comma, but is read as %s. Write decimals with a point",
+                where, excerpt(cell), excerpt(name), "thousands" if _THOUSANDS.fullmatch(cell) else "a list",
+            )  # fmt: skip

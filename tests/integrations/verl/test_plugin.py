@@ -121,6 +121,35 @@ def test_verls_dataset_reads_what_we_write(cli, tmp_path):
     assert row["reward_model"]["ground_truth"] == "007"
 
 
+def test_a_users_grader_gets_the_row_through_verls_dataset_and_reward_manager(cli, tmp_path):
+    from verl.trainer.ppo.reward import load_reward_manager
+    from verl.utils.dataset.rl_dataset import RLHFDataset, collate_fn
+
+    row = {"problem": "1 + 6?", "answer": {"sum": 7}, "level": 3}
+    assert cli("data", write_lines(tmp_path / "a.jsonl", [row]), "--to-verl", tmp_path / "a.parquet").code == 0
+    expected = (row["answer"], row, row["problem"])
+    (tmp_path / "g.py").write_text(f"def r(completion, gold, row, problem): return (gold, row, problem) == {expected}")
+    config = compose(
+        f"+data.cache_dir={tmp_path}", f"reward.custom_reward_function.reward_kwargs.grader={tmp_path}/g.py:r"
+    )
+    tokenizer, ids = tiny.tokenizer(chat_template=tiny.CHAT), torch.tensor([[5]])
+    batch = collate_fn([RLHFDataset(str(tmp_path / "a.parquet"), tokenizer, config.data)[0]])
+    data = DataProto.from_single_dict(batch | {"responses": ids, "attention_mask": torch.ones_like(ids)})
+
+    async def run():
+        return await load_reward_manager(config, tokenizer).run_single(data)
+
+    assert asyncio.run(run())["reward_score"] == 1
+
+
+def test_one_setting_places_the_recipes_data_and_checkpoints(monkeypatch):
+    monkeypatch.setenv("PWD", "/here")
+    for overrides, folder in ([], "/here/"), (["workdir=/shared/run"], "/shared/run/"):
+        config = compose(*overrides)
+        paths = config.data.train_files, config.data.val_files, config.trainer.default_local_dir
+        assert all(path.startswith(folder) for path in paths)
+
+
 def test_each_variant_of_the_recipe_is_valid_and_the_papers():
     from verl.utils.config import validate_config
 

@@ -1,7 +1,9 @@
 """CurveRL in stock verl. verl loads `plugin` by itself; this module holds the reward function."""
 
+import json
 from typing import Any
 
+from curverl import usercode
 from curverl.errors import UserError, excerpt
 from curverl.grading.graders import shared_grader
 
@@ -17,7 +19,10 @@ def compute_score(
     **_: Any,
 ) -> dict[str, float]:
     """For `reward.custom_reward_function`. `grader` comes from its `reward_kwargs`."""
-    verdict = shared_grader(grader).submit(solution_str, ground_truth, row=extra_info).result()
-    if verdict.reward is None:  # verl cannot leave a sample out, and 0 would pass for a wrong answer.
+    asked = {"gold": ground_truth, "row": extra_info}
+    if usercode.is_reference(grader) and (stored := (extra_info or {}).get("curverl")):
+        asked = json.loads(stored)  # the gold, row and problem, from `curverl data --to-verl`
+    verdict = shared_grader(grader).submit(solution_str, **asked).result()
+    if verdict.reward is None:  # 0 would pass for a wrong answer. verl's v1 trainers log this and drop the rollout.
         raise UserError(f"the grader failed on the problem with the gold {excerpt(ground_truth)}: {verdict.failure}")
     return {"score": verdict.reward, "acc": float(verdict.reward == 1), "timed_out": float(verdict.timed_out)}
