@@ -101,8 +101,9 @@ def test_a_hub_adapter_loads_on_the_revision_of_the_base_that_it_names(publish, 
 def test_our_adapter_keeps_its_hub_base_when_the_hub_moves_on(publish, tmp_path):
     base = publish(tiny.save(tmp_path / "old"), "lab/base")
     adapted = adapt(base, tmp_path / "first", lora())
-    AdapterWriter.of(adapted, tiny.tokenizer(), base).save(tmp_path / "ours")
+    writer = AdapterWriter.of(adapted, tiny.tokenizer(), base)
     publish(tiny.save(tmp_path / "new", seed=1), base, "b" * 40)
+    writer.save(tmp_path / "ours")
     assert_same_logits(load(tmp_path / "ours"), adapted)
     assert_same_logits(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours"), adapted)
 

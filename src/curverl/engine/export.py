@@ -80,15 +80,10 @@ class AdapterWriter:
     @classmethod
     def of(cls, model: Any, tokenizer: Any, base: str) -> "AdapterWriter":
         """`model` is a peft model over `base`."""
-        config = model.peft_config["default"]
-        if sources.is_adapter(base):
-            # Given that folder as the base, peft would replace its adapter with ours. Under this name it fails.
-            config.base_model_name_or_path, config.revision = base + MERGED, None
-        elif Path(base).is_dir():
-            config.base_model_name_or_path, config.revision = base, None
-        else:
-            config.base_model_name_or_path = sources.with_revision(base)[0]
-            config.revision = sources.folder_of(base).name
+        config, base = model.peft_config["default"], sources.pinned(base)
+        # Given an adapter as the base, peft would replace it with ours. Under the longer name it fails instead.
+        named = (base + MERGED, None) if sources.is_adapter(base) else sources.with_revision(base)
+        config.base_model_name_or_path, config.revision = named
         with loading(base):
             return cls(model, _kept_files(lineage(base), model.get_base_model(), tokenizer), base, fingerprint(base))
 

@@ -38,6 +38,11 @@ def with_revision(name: str) -> tuple[str, str | None]:
     return (name, None) if Path(name).exists() else (repository, revision or None)
 
 
+def pinned(name: str) -> str:
+    """A name for the same model, also once the hub has a newer commit."""
+    return name if Path(name).is_dir() else f"{with_revision(name)[0]}@{folder_of(name).name}"
+
+
 def is_adapter(name: str) -> bool:
     return (folder_of(name) / ADAPTER_CONFIG).is_file()
 

@@ -11,6 +11,7 @@ from curverl.engine.engine import Engine
 from curverl.engine.export import AdapterWriter, ModelWriter
 from curverl.engine.fingerprint import check_base
 from curverl.engine.loading import load_model
+from curverl.engine.sources import pinned
 from curverl.engine.team import Team
 from curverl.runs.run import STATE, Run
 from curverl.training.config import TrainConfig
@@ -24,8 +25,8 @@ class Checkpoints:
         self, config: TrainConfig, run: Run, engine: Engine, optimiser: Optimiser, team: Team, start: str, step: int
     ) -> None:
         """`start` is the model that the run began with, and `step` the checkpoint that it goes on from, or 0."""
-        self.config, self.run, self.optimiser, self.team, self.start = config, run, optimiser, team, start
-        self.tokenizer = engine.tokenizer
+        self.config, self.run, self.optimiser, self.team = config, run, optimiser, team
+        self.tokenizer, self.start = engine.tokenizer, pinned(start)
         self.writer: AdapterWriter | ModelWriter | None = None
 
         def prepare() -> None:
