@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curverl import grade
-from curverl.grading.golds import alternatives
+from curverl.grading.golds import _MAY_BE_WRAPPED, _unwrapped, alternatives
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
 from tests.helpers import read_lines, shared, write_lines
@@ -75,6 +75,11 @@ scalars = texts | st.text() | st.binary() | st.floats() | st.integers() | st.dec
 def test_reading_a_gold_twice_changes_nothing(gold):
     assert alternatives(read := alternatives(gold)) == read
     assert all(isinstance(text, str) and text for text in read)
+
+
+@given(texts)
+def test_the_quick_look_for_a_wrapping_misses_none(text):
+    assert _MAY_BE_WRAPPED.search(text) or _unwrapped(text) == text
 
 
 def test_a_gold_that_cannot_be_printed_accepts_nothing():

@@ -149,7 +149,7 @@ def test_a_hub_sets_configurations_are_listed(datasets, tmp_path, given):
         ("problem\tanswer\na\t2,5", "read as a list"),
         ("problem\tanswer\na\t2,125", None),
         ("problem;answer\na;2, 5", None),
-        ('problem,answer\na,"2,5"', None),
+        ('problem,answer\na,"2,5"', "read as a list"),
     ],
 )
 def test_what_may_be_a_decimal_comma_is_warned_of_once(tmp_path, caplog, text, warning):

@@ -12,6 +12,7 @@ from typing import Any
 from curverl.grading.boxes import box_spans, last_box
 
 _QUOTED_LIST = re.compile(r"""\[(?:\s*(?:'(?:[^'\\]|\\\\)*'|"(?:[^"\\]|\\\\)*")\s*(?:,|(?=\])))+\]""")
+_MAY_BE_WRAPPED = re.compile(r'\A["\[]|box|####|answer', re.IGNORECASE)
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 # JSON would take the start of \frac, \boxed, \text, \right or \neq for a control character.
 _LATEX_NOT_ESCAPE = re.compile(r"(?<!\\)\\[bfnrt][a-z]")
@@ -58,6 +59,8 @@ def marked(gold: Any, box: Callable[[str], str | None] = last_box) -> list[str]:
 
 def is_prose(text: str) -> bool:
     """Whether `text` reads as sentences, which no box would repeat."""
+    if text.isascii() and len(text.split()) < 2:
+        return False
     bare = _FORMULA.sub(" ", text).lower()
     words = len(_WORD.findall(bare)) + len(_CHINESE_PHRASE.findall(bare))
     return words >= 7 or (words >= 2 and "=" in text and len(text) > 40) or (words >= 3 and text.endswith((".", "。")))
@@ -71,7 +74,7 @@ def _answers(gold: Any) -> Iterator[str]:
             # An inner list is one answer in several parts, none of which is right alone.
             yield from _answers(", ".join(parts)) if len(parts) > 1 and not isinstance(item, str) else parts
     elif gold is not None and gold == gold and (text := _as_text(gold).strip()):
-        inner = _unwrapped(text)
+        inner = _unwrapped(text) if _MAY_BE_WRAPPED.search(text) else text
         yield from (text,) if inner == text else _answers(inner)
 
 

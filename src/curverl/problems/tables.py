@@ -110,8 +110,7 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
                 if any(cell.strip() for cell in cells):
                     cells += [""] * (len(header) - len(cells))
                     row = {name.strip(): c for name, c in zip(header, cells, strict=False) if name.strip()}
-                    if separator != ",":
-                        _warn_of_decimal_commas(row, separator, f"{path}, line {line}", warned)
+                    _warn_of_decimal_commas(row, separator, f"{path}, line {line}", warned)
                     yield f"line {line}", row
                 line = above + 2 + reader.line_num
         except csv.Error as error:
@@ -122,7 +121,7 @@ def _delimited(path: Path, is_header: IsHeader) -> Rows:
 
 
 def _warn_of_decimal_commas(row: Row, separator: str, where: str, warned: set[str]) -> None:
-    """Once a column. Spreadsheets part cells with semicolons where the comma is the decimal mark."""
+    """Once a column. 1,250 is in doubt only between semicolons, which go with decimal commas."""
     for name, cell in row.items():
         if (
             name not in warned
@@ -131,6 +130,7 @@ def _warn_of_decimal_commas(row: Row, separator: str, where: str, warned: set[st
         ):
             warned.add(name)
             log.warning(
-                "%s: %s in the column %s may have a decimal comma, but is read as %s. Write decimals with a point",
+                "%s: %s in the column %s may have a decimal comma, but is read as %s. "
+                "Write a decimal with a point, and a list with a space after each comma",
                 where, excerpt(cell), excerpt(name), "thousands" if _THOUSANDS.fullmatch(cell) else "a list",
             )  # fmt: skip
