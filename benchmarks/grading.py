@@ -1,18 +1,23 @@
 """Our grader beside plain Math-Verify.
 
 python -m benchmarks.grading golds FILE...      a gold boxed must be right, and with its value changed wrong
+python -m benchmarks.grading cross FILE...      every gold against 300 others: no error, and the equal pairs to read
 python -m benchmarks.grading speed SAMPLES...   answers a second, on files of real completions
 """
 
 import logging
+import random
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import plain_math_verify, timed
 from curverl import grade, jsonl
 from curverl.grading.golds import alternatives
 from curverl.grading.graders import Grader
+from curverl.grading.math.equivalence import NeedsAlgebra, NoAlgebra, is_right
+from curverl.grading.pool import Pool
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
 
@@ -22,14 +27,18 @@ def changed(gold):
     return re.sub(r"\d", lambda digit: str(int(digit[0]) % 9 + 1), gold, count=1) if re.search(r"\d", gold) else None
 
 
+def read_golds(source):
+    settings = ColumnSettings(problem_column="Question" if "SVAMP" in source else None)
+    return [problem.gold for problem in dataset.load(source, settings).problems]
+
+
 def golds(sources):
     print(
         "| file | golds | right: ours | Math-Verify | changed | wrong: "
         "ours | Math-Verify |\n|---|---|---|---|---|---|---|"
     )
     for source in sources:
-        settings = ColumnSettings(problem_column="Question" if "SVAMP" in source else None)
-        found = [problem.gold for problem in dataset.load(source, settings).problems]
+        found = read_golds(source)
         same = [(alternatives(gold)[0], gold) for gold in found]
         other = [(changed(answer), gold) for answer, gold in same if changed(answer) not in (None, *alternatives(gold))]
         cells = []
@@ -43,9 +52,40 @@ def golds(sources):
         print(f"| {Path(source).name} |", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def cross_grade(texts, answers, others, seed=0):
+    """(status, verdict, answer, gold) for each answer against `others` of the texts. Nothing here hides an error."""
+    draw, pool = random.Random(seed), Pool("curverl.grading.math.algebra:start", (), 5, 1)
+    try:
+        for answer in answers:
+            for gold in draw.sample(texts, others):
+                try:
+                    yield "ok", is_right(answer, [gold], NoAlgebra()), answer, gold
+                except NeedsAlgebra:
+                    yield *pool.call(answer, (gold,)), answer, gold
+    finally:
+        pool.close()
+
+
+def distinct_golds(sources):
+    return sorted({text for source in sources for gold in read_golds(source) for text in alternatives(gold)})
+
+
+def cross(sources):
+    texts, counts = distinct_golds(sources), Counter()
+    for status, verdict, answer, gold in cross_grade(texts, texts, min(300, len(texts))):
+        outcome = status if status != "ok" else "equal" if verdict else "unequal"
+        counts[outcome] += 1
+        if outcome != "unequal" and answer != gold:
+            print(outcome, answer, gold, sep="\t", flush=True)
+    print(f"{len(texts)} distinct golds, {counts.total()} pairs: {dict(counts)}")
+    sys.exit(counts["failed"] > 0)
+
+
 def completions(path):
-    """From a samples file, or from one with each problem's `all_answers` already extracted."""
+    """From a samples file, one with a list of `response`s in each row, or one with `all_answers` already extracted."""
     rows = [row for _, row in jsonl.read(path)]
+    if "response" in rows[0]:
+        return [(completion, row["gt"]) for row in rows for completion in row["response"]]
     if "all_answers" not in rows[0]:
         return [(row["completion"], row["gold"]) for row in rows]
     return [(f"So $\\boxed{{{answer}}}$.", row["gold_answer"]) for row in rows for answer, _ in row["all_answers"]]
@@ -68,4 +108,4 @@ def speed(paths):
 
 if __name__ == "__main__":
     logging.disable()
-    {"golds": golds, "speed": speed}[sys.argv[1]](sys.argv[2:])
+    {"golds": golds, "cross": cross, "speed": speed}[sys.argv[1]](sys.argv[2:])

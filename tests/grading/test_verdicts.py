@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from curverl import grade
 from curverl.grading.boxes import last_box
 from curverl.grading.graders import shared_grader
-from curverl.grading.math.answers import TooCostly, read_answer
+from curverl.grading.math.answers import TooCostly
 from curverl.grading.math.equivalence import NeedsAlgebra, NoAlgebra, candidate_key, is_right
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
@@ -121,7 +121,6 @@ noise = st.lists(
 def test_no_text_breaks_extraction_or_reading(answer, gold):
     assert (last_box(answer) or "") in answer
     with contextlib.suppress(TooCostly, NeedsAlgebra):
-        assert isinstance(read_answer(answer).text, str)
         assert is_right(answer, [gold], NoAlgebra()) in (True, False)
         assert isinstance(candidate_key(answer, NoAlgebra()), str)
 

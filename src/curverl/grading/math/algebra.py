@@ -14,10 +14,11 @@ from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 from sympy.parsing import sympy_parser
 
-from curverl.grading.math.answers import Answer, Number
+from curverl.grading.math.answers import Expression
 from curverl.grading.math.equivalence import candidate_key, is_right
 from curverl.grading.math.notation import squeeze
 from curverl.grading.math.numerals import Numeral
+from curverl.grading.math.prose import unmarked
 from curverl.grading.worker import Handler, limit_memory
 
 _COSTLY = (MemoryError, RecursionError, OverflowError)
@@ -38,8 +39,8 @@ def _parse(text: str) -> Any:
     return parsed.xreplace({sympy.Symbol("i"): sympy.I})
 
 
-def _expression(answer: Answer) -> Any:
-    return sympy.Rational(answer.numeral.value) if isinstance(answer, Number) else _parse(answer.text)
+def _expression(value: Numeral | Expression) -> Any:
+    return sympy.Rational(value.value) if isinstance(value, Numeral) else _parse(unmarked(value.text))
 
 
 def _is_scalar(expression: Any) -> bool:
@@ -67,7 +68,7 @@ def _differs(difference: Any) -> bool | None:
 
 
 class MathVerify:
-    def equal(self, gold: Answer, answer: Answer) -> bool:
+    def equal(self, gold: Numeral | Expression, answer: Numeral | Expression) -> bool:
         try:
             return self._equal(gold, answer)
         except _COSTLY:
@@ -75,22 +76,32 @@ class MathVerify:
         except Exception:  # What cannot be read equals nothing.
             return False
 
-    def _equal(self, gold: Answer, answer: Answer) -> bool:
+    def _equal(self, gold: Numeral | Expression, answer: Numeral | Expression) -> bool:
         left, right = _expression(gold), _expression(answer)
         if _is_scalar(left) and _is_scalar(right):
             left, right = left.doit(), right.doit()
             for decimal, other in (gold, right), (answer, left):
-                if isinstance(decimal, Number) and decimal.numeral.digits and (value := other.evalf(60)).is_Float:
-                    return decimal.numeral.matches(Numeral(Fraction(str(value))))
+                if isinstance(decimal, Numeral) and decimal.digits and (value := other.evalf(60)).is_Float:
+                    return decimal.matches(Numeral(Fraction(str(value))))
             # Math-Verify takes a tiny difference for none, and misses identities between constants.
             differs = _differs(_at_a_point(left - right))
             if differs or (differs is False and not (left - right).free_symbols):
                 return not differs
+        elif _is_scalar(left) or _is_scalar(right) or isinstance(left, sympy.Eq) != isinstance(right, sympy.Eq):
+            return False  # Math-Verify would take an equation for its right side.
         return bool(verify(left, right, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True))
 
-    def key(self, answer: Answer) -> str:
+    def number(self, expression: Expression) -> Fraction | None:
         try:
-            expression = _parse(answer.text)
+            return Fraction(str(_expression(expression).doit().evalf(30)))
+        except _COSTLY:
+            raise
+        except Exception:
+            return None
+
+    def key(self, answer: Expression) -> str:
+        try:
+            expression = _expression(answer)
             if isinstance(expression, sympy.Eq):
                 # An equation keeps its meaning under scaling, and so does this ratio.
                 difference = (expression.lhs - expression.rhs).doit()

@@ -25,6 +25,9 @@ class Numeral:
     def matches(self, other: "Numeral") -> bool:
         return self.value == other.value or self._rounds(other.value) or other._rounds(self.value)
 
+    def times(self, factor: Fraction) -> "Numeral":
+        return Numeral(self.value * factor, self.digits, self.last_place * factor)
+
     def _rounds(self, exact: Fraction) -> bool:
         error = abs(self.value - exact)
         if self.digits >= _FLOAT_DIGITS and error <= _FLOAT_NOISE * abs(exact) and abs(exact) < 10**12:

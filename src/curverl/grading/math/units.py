@@ -1,48 +1,105 @@
-"""Telling a trailing unit from a variable, a scale word or a qualification."""
+"""The words after a value: its scale, its unit and its qualifier."""
 
 import re
+from collections import Counter
+from itertools import takewhile
+from typing import NamedTuple
 
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
-_SCALES |= {"billion": 10**9, "trillion": 10**12}
-# Words that change or hedge a value.
-_NOT_UNITS = re.compile(
-    r"\b(?:or|and|not|no|to|if|than|least|most|plus|minus|over|factorial|maybe|mod|pi|halves|half|thirds?|"
-    r"fourths?|fifths?|tenths?|hundredths?|thousandths?|millionths?)\b|^(?:squared|cubed)$",
-    re.IGNORECASE,
-)
-_SPELLINGS = {
-    "m": "meter metre", "cm": "centimeter centimetre", "mm": "millimeter millimetre", "km": "kilometer kilometre",
-    "in": "inch inche", "ft": "foot feet", "yd": "yard", "mi": "mile", "g": "gram", "kg": "kilogram",
-    "mg": "milligram", "lb": "pound lbs", "oz": "ounce", "l": "liter litre", "ml": "milliliter millilitre",
-    "s": "second sec", "min": "minute", "h": "hour hr hrs", "day": "", "week": "", "month": "", "year": "yr",
-    "deg": "degree", "rad": "radian", "dollar": "usd", "cent": "", "%": "percent", "am": "", "pm": "",
-}  # fmt: skip
-_KNOWN = {spelling: unit for unit, spellings in _SPELLINGS.items() for spelling in [unit, *spellings.split()]}
-_SHORT_UNITS = "|".join([*(unit for unit in _KNOWN if 1 < len(unit) <= 3), "mph|kph|sq|Hz|eV|mol|mL|nm|kJ|kW|Pa"])
+from curverl.grading.math import vocabulary as known
+from curverl.grading.math.answers import Qualifier, Unit
+from curverl.grading.math.prose import WORD
 
-_POWER = r"(?:\^\{-?\d\})?"
-_WRAPPED = rf"\\text\{{(?:[^\d{{}}\\]|\^\{{-?\d\}})+\}}{_POWER}"
-_BARE = rf"(?<![a-zA-Z\\])(?:(?<= )[a-zA-Z]{{4,20}}|{_SHORT_UNITS}|k?m/[sh])(?![a-zA-Z]){_POWER}"
-_LAST_WORD = re.compile(rf"(?:{_WRAPPED}|{_BARE}|\^\\circ(?: ?[CF])?|\\%)(?: ?(?:/|\\cdot|per))? ?$")
-_TAIL = 80
+_START = re.compile(r"[(\[/]? ?‹|\^\\circ|\\%")
+_TAIL = re.compile(rf"(?:{WORD}|\^\{{-?\d\}}|\^\\circ|\\%|\\cdot|[-/()\[\]. ])+")
+_PIECE = re.compile(r"‹([^‹›]*)›|\^\{(-?\d)\}|(\\circ|%|/)")
+_SIGNS = {"\\circ": "deg", "%": "%", "/": "per"}
+_PREPOSITIONS = ("of", "per", "in", "on", "for", "each")
+_MOST_THINGS = 4
 
 
-def split_unit(text: str) -> tuple[str, int, str] | None:
-    """(value, scale, unit) where `text` is a value and then words. The unit is "" if we do not know it."""
-    value = text
-    while (found := _LAST_WORD.search(value, max(0, len(value) - _TAIL))) and found.start():
-        value = value[: found.start()].rstrip()
-    tail = text[len(value) :]
-    if not tail or value.endswith(("_", "^", "+", "-", "=", "/", "\\cdot", "\\times")):
+class Quantity(NamedTuple):
+    value: str
+    scale: int
+    unit: Unit
+    qualifier: Qualifier
+
+
+def singular(word: str) -> str:
+    return re.sub(r"(?<=..)(?:ies|y|es|e|(?<!s)s)$", "", word)
+
+
+def split_unit(text: str) -> Quantity | None:
+    """Where `text` is a value and then nothing but words."""
+    start = next((mark.start() for mark in _START.finditer(text) if _TAIL.fullmatch(text, mark.start())), 0)
+    value, tail = text[:start].rstrip(), text[start:]
+    if not value or re.search(r"(?:[-_^+=/]|\\cdot|\\times)$", value):
         return None
-    if re.search(_BARE, re.sub(_WRAPPED, "", tail)) and re.search("[a-zA-Z]", re.sub(r"\\[a-z]+", "", value)):
-        return None  # In `x + 2cm` the letters are variables.
-    tail = tail.replace("^\\circ", " deg ").replace("\\%", " % ").replace("\\text", " ").replace(".", "")
-    words = re.findall(r"[^\W\d_]+|%|\d", tail.lower())
-    if _NOT_UNITS.search(" ".join(words)):
-        return None
-    scale = 1
-    while words and words[0].removesuffix("s") in _SCALES:
-        scale *= _SCALES[words.pop(0).removesuffix("s")]
-    known = [_KNOWN.get(word) or _KNOWN.get(word.removesuffix("s")) for word in words]
-    return value, scale, next((unit for unit in known if unit), "")
+    if tail.startswith("^") and re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", value):
+        return None  # The degrees are the angle's.
+    pieces = [word or power or _SIGNS.get(sign, "") for word, power, sign in _PIECE.findall(tail)]
+    scale, at = 1, int(len(pieces) > 1 and _measure(pieces[0]) in ("dollar", "euro", "sterling", "yen", "rupee"))
+    while at < len(pieces) and pieces[at].lower().removesuffix("s") in known.SCALES:
+        scale *= known.SCALES[pieces.pop(at).lower().removesuffix("s")]
+    return Quantity(value, scale, *_sort(pieces, is_one=value == "1"))
+
+
+def _measure(word: str) -> str | None:
+    """Case tells mW from MW, but KM is km."""
+    plain = word.lower()
+    spellings = [word, plain] if len(word) > 1 else [word]
+    if len(word) > 2:
+        spellings += [plain.removesuffix("s"), plain.removesuffix("es")]
+    return next((known.UNITS[spelling] for spelling in spellings if spelling in known.UNITS), None)
+
+
+def _sort(pieces: list[str], is_one: bool) -> tuple[Unit, Qualifier]:
+    powers: Counter[str] = Counter()
+    things, directions, caveats = [], [], []
+    sign, power = 1, 1
+    last: str | None = None
+    for at, piece in enumerate(pieces):
+        word, following = piece.lower(), pieces[at + 1] if at + 1 < len(pieces) else ""
+        raised = int(word) if re.fullmatch(r"-?\d", word) else known.POWERS_AFTER.get(word)
+        previous, last = last, None
+        is_preposition = word == "in" and following.isalpha() and following != "per"
+        if raised is not None and previous and previous not in ("%", "deg", "ordinal"):
+            powers[previous] += sign * (raised - 1)
+        elif word in known.POWERS_BEFORE and _measure(following):
+            power = known.POWERS_BEFORE[word]
+        elif word == "per" or (word in ("a", "an", "each", "every") and _measure(following)):
+            sign = -1
+        elif word in known.RATES:
+            powers.update(dict(zip(known.RATES[word], (1, -1), strict=True)))
+        elif not is_preposition and (last := _measure(piece)):
+            powers[last] += sign * power
+            power = 1
+        elif word in known.DIRECTIONS:
+            directions.append(known.DIRECTIONS[word])
+        elif raised is not None or word in known.CAVEATS or word in known.COPULAS:
+            caveats.append(word)
+        elif word not in known.FILLERS:
+            things.append(word)
+    if powers.keys() & {"C", "F", "K"}:
+        del powers["deg"]
+    if any(len(set(axis.values()).intersection(directions)) > 1 for axis in known.AXES):
+        caveats += directions
+    if pieces and pieces[-1].lower() in ("of", "to", "per"):
+        caveats.append(pieces[-1].lower())
+    head = takewhile(lambda word: word not in _PREPOSITIONS, map(str.lower, pieces))
+    nouns = [word for word in head if word in things]
+    is_understood = _are_words(things) and (_is_plural(nouns) if nouns else bool(powers) or not things)
+    is_understood |= _are_words(things) and (is_one or "ordinal" in powers)
+    unit = Unit(tuple(sorted(powers.items())), frozenset(map(singular, things)), is_understood)
+    return unit, Qualifier(tuple(directions), tuple(caveats))
+
+
+def _are_words(things: list[str]) -> bool:
+    """Not a variable, an abbreviation or an adverb, and too few for a clause."""
+    return len(things) <= _MOST_THINGS and not any(re.fullmatch("[a-z]{1,2}|.{4,}ly", word) for word in things)
+
+
+def _is_plural(nouns: list[str]) -> bool:
+    """No list holds every noun, so one is known by its plural: `12 red eggs sold`, but not `12 leads nowhere`."""
+    has_participle = len(nouns) > 1 and (nouns[-1] in known.PARTICIPLES or nouns[-1].endswith(("ed", "ing")))
+    noun = nouns[-2 if has_participle else -1]
+    return noun in known.PLURALS_WITHOUT_S or bool(re.search("[^siu]s$", noun))

@@ -1,0 +1,177 @@
+"""Comparing two structures, part by part. Formulas go to `algebra`, which only a worker has."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Protocol
+
+from curverl.grading.math.answers import Answer, Based, Choice, Clock, Collection, Expression, Unit, Value, Words
+from curverl.grading.math.labels import RELATION
+from curverl.grading.math.notation import squeeze
+from curverl.grading.math.numerals import Numeral, read_numeral
+from curverl.grading.math.prose import renamed, spelling, variables
+from curverl.grading.math.reading import scaled
+from curverl.grading.math.wording import labels_agree, qualifiers_agree, units_agree
+
+_PERCENT = (("%", 1),)
+_ROUNDED_DIGITS = 3
+_LOOSE_ROUNDING = Fraction(1, 100)  # as when 3.14 is taken for pi
+
+
+class Algebra(Protocol):
+    def equal(self, gold: Numeral | Expression, answer: Numeral | Expression) -> bool: ...
+
+    def number(self, expression: Expression) -> Fraction | None: ...
+
+    def key(self, answer: Expression) -> str: ...
+
+
+def is_blank(answer: Answer) -> bool:
+    return not answer.text.strip("{}\\ ")
+
+
+def _is_relation(value: Value) -> bool:
+    return isinstance(value, Expression) and bool(re.search(RELATION, value.text))
+
+
+class Judge:
+    """Every recursion is into a part of the gold or of the answer, so it ends."""
+
+    def __init__(self, algebra: Algebra) -> None:
+        self.algebra = algebra
+
+    def equal(self, gold: Answer, answer: Answer) -> bool:
+        if is_blank(gold) or is_blank(answer):
+            return False
+        if gold == answer:
+            return True
+        if not (units_agree(gold.unit, answer.unit) and qualifiers_agree(gold, answer)):
+            return False
+        if labels_agree(gold, answer) and not (_is_relation(gold.value) or _is_relation(answer.value)):
+            return (self._amounts(gold, answer) or self._as_rounded(gold, answer)) and self.holds(answer)
+        return self._statements(gold, answer)
+
+    def holds(self, answer: Answer) -> bool:
+        """Whether all that its chain claims is true."""
+        value = replace(answer, label=None, steps=(), rounded=None)
+        if not all(self.equal(step, value) for step in answer.steps):
+            return False
+        return answer.rounded is None or self._rounds_to(answer, answer.rounded, _LOOSE_ROUNDING)
+
+    def _as_rounded(self, gold: Answer, answer: Answer) -> bool:
+        """100/3 ≈ 33.3 also gives the gold 33.3. With fewer digits, that would be a second guess."""
+        rounded = answer.rounded
+        if not (rounded and isinstance(rounded.value, Numeral) and rounded.value.digits >= _ROUNDED_DIGITS):
+            return False
+        return self.equal(gold, rounded) and self._rounds_to(answer, rounded)
+
+    def _rounds_to(self, answer: Answer, rounded: Answer, tolerance: Fraction = Fraction(0)) -> bool:
+        """To its last place, or else within a relative `tolerance`."""
+        exact = self.algebra.number(answer.value) if isinstance(answer.value, Expression) else None
+        exact = answer.value.value if isinstance(answer.value, Numeral) else exact
+        if exact is None or not isinstance(rounded.value, Numeral):
+            return False
+        exact *= 100 if rounded.unit.measure == _PERCENT != answer.unit.measure else 1
+        return abs(exact - rounded.value.value) < max(rounded.value.last_place or 1, tolerance * abs(exact))
+
+    def _statements(self, gold: Answer, answer: Answer) -> bool:
+        """Equations and inequalities as wholes: y = 2x + 1 is 2x - y + 1 = 0, and x ≠ 1 is a union."""
+        if squeeze(gold.text) == squeeze(answer.text):
+            return True
+        for side in gold, answer:
+            is_statement = side.label or _is_relation(side.value) or isinstance(side.value, Collection)
+            if not is_statement or side.steps or "‹" in side.text:
+                return False
+        return self.algebra.equal(Expression(gold.text), Expression(answer.text))
+
+    def _amounts(self, gold: Answer, answer: Answer) -> bool:
+        if gold.label and answer.label and gold.label.arguments and answer.label.arguments:
+            names = dict(zip(answer.label.arguments, gold.label.arguments, strict=True))
+            if isinstance(answer.value, Expression) and answer.label.arguments != gold.label.arguments:
+                if (variables(answer.value.text) - names.keys()) & set(names.values()):
+                    return False  # In f(t) = 5x, x is a constant.
+                answer = replace(answer, value=Expression(renamed(answer.value.text, names)))
+        if self._values(gold, answer):
+            return True
+        # 50% answers both "what percentage" (50) and "what share" (0.5).
+        if gold.unit.measure == _PERCENT and answer.unit == Unit() and (share := scaled(gold.value, Fraction(1, 100))):
+            return self._values(replace(gold, value=share), answer)
+        if (
+            answer.unit.measure == _PERCENT
+            and gold.unit == Unit()
+            and (share := scaled(answer.value, Fraction(1, 100)))
+        ):
+            return self._values(gold, replace(answer, value=share))
+        return False
+
+    def _values(self, gold: Answer, answer: Answer) -> bool:
+        match gold.value, answer.value:
+            case Numeral() as left, Numeral() as right:
+                return left.matches(right)
+            case Collection() as ours, Collection() as theirs:
+                is_union = "union" in (ours.kind, theirs.kind) and "list" not in (ours.kind, theirs.kind)
+                return self._collections(ours, theirs) or (is_union and self._statements(gold, answer))
+            case Collection(kind="set", items=[only]), _:
+                return self.equal(only, answer)
+            case _, Collection(kind="set", items=[only]):
+                return self.equal(gold, only)
+            case Collection(kind="list" | "set") as ours, Numeral():
+                return self._collections(ours, _ungrouped(answer))
+            case Numeral(), Collection(kind="list" | "set") as theirs:
+                return self._collections(_ungrouped(gold), theirs)
+            case (Choice(), _) | (_, Choice()):
+                return self._choices(gold, answer)
+            case Clock() as one, Clock() as other:
+                return one.time == other.time and len({one.half, other.half} - {""}) < 2
+            case Based() as based, Numeral() | Expression():
+                return squeeze(answer.text).upper() == based.digits
+            case (Words() as words, Expression() as letters) | (Expression() as letters, Words() as words):
+                return words.spelling == spelling(letters.text)
+            case Expression() as first, Expression() as second if squeeze(first.text) == squeeze(second.text):
+                return True
+            case (Numeral() | Expression()) as wanted, (Numeral() | Expression()) as given:
+                return self.algebra.equal(wanted, given)
+        return gold.value == answer.value
+
+    def _choices(self, gold: Answer, answer: Answer) -> bool:
+        ours, theirs = _as_choice(gold), _as_choice(answer)
+        if ours.content and theirs.content:
+            return len({ours.letter, theirs.letter} - {""}) < 2 and self.equal(ours.content, theirs.content)
+        return ours.letter == theirs.letter
+
+    def _collections(self, gold: Collection, answer: Collection) -> bool:
+        kinds, sides = {gold.kind, answer.kind}, (gold, answer)
+        if kinds == {"set"}:
+            return all(any(self.equal(g, a) for a in answer.items) for g in gold.items) and all(
+                any(self.equal(g, a) for g in gold.items) for a in answer.items
+            )
+        may_be_tuples = kinds <= {"list", "()"} and not any(side.is_range for side in sides)
+        if len(gold.items) != len(answer.items) or not (len(kinds) == 1 or may_be_tuples or kinds == {"list", "set"}):
+            return False
+        are_named_alike = sorted(gold.names) == sorted(answer.names) == sorted(set(gold.names))
+        # x = 1, y = 2 against bare values: only their order can say which is which.
+        if are_named_alike if may_be_tuples and (gold.names or answer.names) else kinds <= {"list", "set", "union"}:
+            return self._pair_off(gold.items, list(answer.items))
+        return all(map(self.equal, gold.items, answer.items))
+
+    def _pair_off(self, golds: Sequence[Answer], answers: list[Answer]) -> bool:
+        for gold in golds:
+            partner = next((answer for answer in answers if self.equal(gold, answer)), None)
+            if partner is None:
+                return False
+            answers.remove(partner)
+        return True
+
+
+def _as_choice(answer: Answer) -> Choice:
+    if isinstance(answer.value, Choice):
+        return answer.value
+    is_letter = isinstance(answer.value, Expression) and re.fullmatch("[A-Ja-j]", answer.text)
+    return Choice(answer.text.upper(), None) if is_letter else Choice("", answer)
+
+
+def _ungrouped(number: Answer) -> Collection:
+    """Beside a list, 100,200 is a list too. 1,000 never is."""
+    parts = number.text.split(",") if re.fullmatch(r"-?\d+(?:,[1-9]\d\d)+", number.text) else []
+    return Collection("list", tuple(Answer(part, value) for part in parts if (value := read_numeral(part))))

@@ -1,0 +1,49 @@
+"""Whether the left of an equals sign only says what the right is the value of."""
+
+import re
+
+from curverl.grading.math.answers import Label
+from curverl.grading.math.brackets import enclosed, split
+from curverl.grading.math.notation import squeeze
+from curverl.grading.math.prose import WORD, unmarked, variables, words_in
+from curverl.grading.math.sentences import prose_label
+from curverl.grading.math.vocabulary import DOUBTS, HEDGES
+
+RELATION = r"[=<>]|\\(?:[lgn]e|in|notin|equiv|approx)(?![a-zA-Z])"
+_CLAIM = rf"{RELATION}|[,;:?]|\\(?:not|neg|lnot|land|wedge|pm|mp|sim|to|iff|implies|[a-zA-Z]*arrow|newline)(?![a-zA-Z])"
+_SYMBOL = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)"
+_FUNCTION = re.compile(rf"({_SYMBOL}(?:_\{{[^{{}}]*\}}|\^\{{-1\}}|')?)\(({_SYMBOL}(?:,{_SYMBOL})*)\)")
+_SCRIPT = r"[_^]\{[^{}]*\}"
+
+
+def is_constant(text: str) -> bool:
+    """Whether it can be worked out: it has a number, and nothing in it but units is unknown."""
+    unknowns = variables(re.sub(r"(?<![a-zA-Z\\])[ei](?![a-zA-Z_(])", " ", text))
+    is_named = re.search(r"^‹|\\(?:angle|triangle|square|Box|#)", text)
+    return bool(re.search(r"\d|\\pi|\\infty", text)) and not unknowns and not is_named
+
+
+def read_label(left: str, right: str) -> Label | None:
+    """None where `left = right` says more than that: an unsolved equation, a denial, a second answer."""
+    name = squeeze(left)
+    if is_constant(left) or len(split(left, _CLAIM)) > 1 or not re.search(r"[^\W\d_]", name):
+        return None
+    words = [word.lower() for word in words_in(left)]
+    if re.fullmatch(rf"(?:{WORD}|[ a-zA-Z])+", left) and words:
+        return None if DOUBTS.intersection(words) else prose_label(words) or Label("prose", "")
+    # Inside brackets, as in P(not red), words describe the quantity.
+    if HEDGES.intersection(words) - {"or"} or any(len(split(left, f"(?i:‹{word}›)")) > 1 for word in DOUBTS & {*words}):
+        return None
+    if found := _FUNCTION.fullmatch(name):
+        return Label("function", found[1], tuple(found[2].split(",")))
+    if (inner := enclosed(left)) and any(map(is_constant, split(inner[1], ",|‹or›"))):
+        return None
+    terms = [term for term in split(left, "[-+]") if term]
+    unknowns = variables(re.sub(_SCRIPT, "", left))
+    is_scaled = bool(re.search(r"^-|^\d|^\\frac\{\d+\}\{\d+\}|/ ?\d+$|^\\frac\{[a-z]\}\{\d+\}$", name))
+    is_shifted = bool(re.search(r"[a-z][-+]\d|\d[-+][a-z]", re.sub(_SCRIPT, "", name)))
+    if any(map(is_constant, terms)) or (len(unknowns) < 2 and (is_scaled or is_shifted)):
+        return None
+    if len(terms) > 1 or is_scaled or re.search(r"\^\{\d", name):
+        return None if unknowns & variables(right) else Label("formula", name)
+    return None if name in variables(right) else Label("name", re.sub("[{}]", "", unmarked(name)))

@@ -1,0 +1,79 @@
+"""The sentence around an answer: a lead-in, a "for all", or the reason after a yes or no."""
+
+import re
+
+from curverl.grading.math import vocabulary as known
+from curverl.grading.math.answers import Label
+from curverl.grading.math.prose import WORD, unmarked, words_in
+from curverl.grading.math.units import singular
+
+_OPENING_PIECE = re.compile(rf" ?({WORD}|[:,]|[a-zA-Z](?= (?:‹|[a-zA-Z] )))")
+_LETTER = r"(?:‹[a-z]›|[a-z](?![a-zA-Z]))"
+_LETTERS = rf"{_LETTER}(?: ?(?:,|‹and›) ?{_LETTER})*"
+_NUMBERS = r"(?: ?‹(?:positive|nonzero|nonnegative|reals?|integers?|naturals?|rationals?|numbers?|values?|of)›)*"
+_MEMBER = r" ?(?:\\in|‹in›) ?(?:\\mathbb ?\{[RZNQ]\}|\\mathbb [RZNQ]|‹?[RZNQℝ]›?)(?:[_^](?:\{[+*]\}|\+|\{> ?0\}))?"
+_USUAL_BOUND = r" ?(?:> ?0|\\ge ?[01]|\\ne ?0)(?![\d./])"
+_QUANTIFIER = r"(?:‹[fF]or›(?: ‹(?:all|every|each|any)›)?|\\forall|‹where›)"
+_DOMAIN = (
+    rf"{_QUANTIFIER}{_NUMBERS} ?{_LETTERS}(?:{_MEMBER}|{_USUAL_BOUND}|{_NUMBERS})"
+    rf"|{_QUANTIFIER}(?= ‹(?:pos|rea|int|nat)){_NUMBERS}|{_LETTER}{_MEMBER}"
+)
+_DOMAIN_CLAUSE = re.compile(
+    rf"^(?:{_DOMAIN}) ?[,:]|(?<=[^,;›]) ?,? ?(?:\((?:{_DOMAIN}) ?\)|(?<=[ ,])(?:{_DOMAIN}))(?= ?(?:$|[,;]|‹or›|‹and›))"
+)
+_DOMAINS = {"R": "real|R", "Z": "integer|Z", "N": "natural|N", "Q": "rational|Q", "+": r"positive|\+|>|\\ge ?1"}
+_AFFIRMATIONS = frozenset({"can", "possible", "exist", "exists", "true", "always", "works"})
+_ABSENCES = frozenset({"such", "solution", "solutions", "exist", "exists", "possible"})
+
+
+def split_lead_in(text: str) -> tuple[Label | None, str] | None:
+    """("area", "5") for "The area is 5", and no label for "The answer is 5"."""
+    said: list[str] = []
+    at, found = 0, None
+    while piece := _OPENING_PIECE.match(text, at):
+        word, at = unmarked(piece[1]).lower(), piece.end()
+        previous = said[-1] if said else ""
+        if word in known.DOUBTS or (word.isalpha() and len(word) == len(previous) == 1 and previous.isalpha()):
+            break
+        is_link = word == ":" or word in known.COPULAS or (word == "of" and previous in known.DIRECTIONS)
+        is_opener = word == "," or (word in known.OPENERS and len(word) > 1)
+        follows_link = found is not None and found[1] == text[piece.start() :].strip()
+        said.append(word)
+        label, rest = prose_label(said), text[at:].strip()
+        if rest and max(map(len, said)) > 1 and (is_link or (is_opener and (follows_link or label is None))):
+            found = label, rest
+    return found
+
+
+def prose_label(words: list[str]) -> Label | None:
+    content = [word for word in words if word.isalpha() and word not in known.OPENERS | known.COPULAS]
+    if len(content) == 1 and len(content[0]) == 1:
+        return Label("name", content[0])
+    names = " ".join(known.DIRECTIONS.get(word) or singular(word) for word in content)
+    return Label("prose", names) if names else None
+
+
+def split_domain(text: str) -> tuple[str, frozenset[str]] | None:
+    """An equation without its "for all real x", and that domain. A narrower one, such as x > 5, stays in the text."""
+    clauses = " ".join(found[0] for found in _DOMAIN_CLAUSE.finditer(text)) if "=" in text else ""
+    if not clauses:
+        return None
+    return _DOMAIN_CLAUSE.sub("", text), frozenset(name for name, sign in _DOMAINS.items() if re.search(sign, clauses))
+
+
+def split_yes_or_no(text: str) -> tuple[str, frozenset[str]] | None:
+    """("yes" or "no", the words of the reason), unless the reason hedges or says the opposite."""
+    found = re.fullmatch(rf"‹((?i:yes|no))› ?([-,.;:!(]?)((?:{WORD}|[-,.;:!() a-zA-Z])*)", text)
+    if not found:
+        return None
+    verdict, reason = found[1].lower(), {word.lower() for word in words_in(found[3])}
+    denies, affirms = bool(reason & known.NEGATIONS), bool(reason & _AFFIRMATIONS)
+    if reason & known.HEDGES or "only" in reason or reason & {"yes", "nope", "yeah"} or (found[3] and not reason):
+        return None
+    if verdict == "yes":
+        agrees = not denies
+    elif found[2] or reason & {"it", "there", "they"}:
+        agrees = denies or not (affirms or re.search("‹(?:is|does|are|will)›$", text))
+    else:  # "No such polygon exists", but not "No problem".
+        agrees = not reason or (bool(reason & _ABSENCES) and not denies)
+    return (verdict, frozenset(map(singular, reason))) if agrees else None
