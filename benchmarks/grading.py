@@ -57,11 +57,16 @@ def cross_grade(texts, answers, others, seed=0):
     draw, pool = random.Random(seed), Pool("curverl.grading.math.algebra:start", (), 5, 1)
     try:
         for answer in answers:
+            hard = []
             for gold in draw.sample(texts, others):
                 try:
                     yield "ok", is_right(answer, [gold], NoAlgebra()), answer, gold
                 except NeedsAlgebra:
-                    yield *pool.call(answer, (gold,)), answer, gold
+                    hard.append(gold)
+            # As alternatives, in one call: nearly always, none of them is equal.
+            all_differ = pool.call(answer, tuple(hard)) == ("ok", False)
+            for gold in hard:
+                yield *(("ok", False) if all_differ else pool.call(answer, (gold,))), answer, gold
     finally:
         pool.close()
 

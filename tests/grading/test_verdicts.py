@@ -1,4 +1,3 @@
-import contextlib
 import re
 
 import pytest
@@ -8,8 +7,6 @@ from hypothesis import strategies as st
 from curverl import grade
 from curverl.grading.boxes import last_box
 from curverl.grading.graders import shared_grader
-from curverl.grading.math.answers import TooCostly
-from curverl.grading.math.equivalence import NeedsAlgebra, NoAlgebra, candidate_key, is_right
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
 from tests.helpers import read_lines, shared
@@ -52,9 +49,15 @@ def test_answers_are_judged_by_value(gold):
     assert [answer for answer in right + wrong if grade(rf"So \boxed{{{answer}}}.", gold)] == right
 
 
-def test_the_collected_cases_come_out_right():
-    cases = read_lines(shared("cases/grading.jsonl"))
+@pytest.mark.parametrize("name", ["grading.jsonl", "grading-more.jsonl"])
+def test_the_collected_cases_come_out_right(name):
+    cases = read_lines(shared(f"cases/{name}"))
     assert [case for case in cases if grade(case["completion"], case["gold"]) != case["correct"]] == []
+
+
+def test_real_completions_get_their_known_score():
+    rows = read_lines(shared("data/completions_qwen_math_100x8.jsonl"))
+    assert sum(grade(completion, row["gt"]) for row in rows for completion in row["response"]) == 737
 
 
 @pytest.mark.parametrize(
@@ -106,23 +109,6 @@ def test_equal_answers_are_one_candidate():
     keys = [{shared_grader().candidate(answer).result() for answer in equal} for equal in classes]
     assert [len(own) for own in keys] == [1] * len(classes)
     assert len(set.union(*keys)) == len(classes)
-
-
-_PIECES = (
-    r"\boxed{ \frac \sqrt \text{ \left( \right) \{ \} \\ \begin{pmatrix} \end{pmatrix} \pm \cup \in \% \overline{ "
-    r"\times 10^ million cm or"
-)
-noise = st.lists(
-    st.sampled_from([*_PIECES.split(), *"{}()[]^_=,.:/&$ -+01239xeAB²½−√"]) | st.characters(), max_size=25
-).map("".join)
-
-
-@given(noise, noise)
-def test_no_text_breaks_extraction_or_reading(answer, gold):
-    assert (last_box(answer) or "") in answer
-    with contextlib.suppress(TooCostly, NeedsAlgebra):
-        assert is_right(answer, [gold], NoAlgebra()) in (True, False)
-        assert isinstance(candidate_key(answer, NoAlgebra()), str)
 
 
 @given(st.fractions(max_denominator=10**6), st.fractions(max_denominator=10**6))

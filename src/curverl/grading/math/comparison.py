@@ -83,6 +83,9 @@ class Judge:
             is_statement = side.label or _is_relation(side.value) or isinstance(side.value, Collection)
             if not is_statement or side.steps or "‹" in side.text:
                 return False
+        ours, theirs = variables(gold.text), variables(answer.text)
+        if ours and theirs and ours != theirs:
+            return False
         return self.algebra.equal(Expression(gold.text), Expression(answer.text))
 
     def _amounts(self, gold: Answer, answer: Answer) -> bool:
@@ -125,7 +128,7 @@ class Judge:
             case Clock() as one, Clock() as other:
                 return one.time == other.time and len({one.half, other.half} - {""}) < 2
             case Based() as based, Numeral() | Expression():
-                return squeeze(answer.text).upper() == based.digits
+                return squeeze(answer.text.rpartition("=")[2]).upper() == based.digits
             case (Words() as words, Expression() as letters) | (Expression() as letters, Words() as words):
                 return words.spelling == spelling(letters.text)
             case Expression() as first, Expression() as second if squeeze(first.text) == squeeze(second.text):
@@ -167,8 +170,9 @@ class Judge:
 def _as_choice(answer: Answer) -> Choice:
     if isinstance(answer.value, Choice):
         return answer.value
-    is_letter = isinstance(answer.value, Expression) and re.fullmatch("[A-Ja-j]", answer.text)
-    return Choice(answer.text.upper(), None) if is_letter else Choice("", answer)
+    if isinstance(answer.value, Expression) and re.fullmatch("[A-Ja-j]", answer.value.text):
+        return Choice(answer.value.text.upper(), None)
+    return Choice("", answer)
 
 
 def _ungrouped(number: Answer) -> Collection:

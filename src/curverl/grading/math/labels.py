@@ -7,10 +7,10 @@ from curverl.grading.math.brackets import enclosed, split
 from curverl.grading.math.notation import squeeze
 from curverl.grading.math.prose import WORD, unmarked, variables, words_in
 from curverl.grading.math.sentences import prose_label
-from curverl.grading.math.vocabulary import DOUBTS, HEDGES
+from curverl.grading.math.vocabulary import CAVEATS, DOUBTS, HEDGES
 
 RELATION = r"[=<>]|\\(?:[lgn]e|in|notin|equiv|approx)(?![a-zA-Z])"
-_CLAIM = rf"{RELATION}|[,;:?]|\\(?:not|neg|lnot|land|wedge|pm|mp|sim|to|iff|implies|[a-zA-Z]*arrow|newline)(?![a-zA-Z])"
+_CLAIM = rf"{RELATION}|[,;?]|\\(?:not|neg|lnot|land|wedge|pm|mp|sim|to|iff|implies|[a-zA-Z]*arrow|newline)(?![a-zA-Z])"
 _SYMBOL = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)"
 _FUNCTION = re.compile(rf"({_SYMBOL}(?:_\{{[^{{}}]*\}}|\^\{{-1\}}|')?)\(({_SYMBOL}(?:,{_SYMBOL})*)\)")
 _SCRIPT = r"[_^]\{[^{}]*\}"
@@ -26,11 +26,12 @@ def is_constant(text: str) -> bool:
 def read_label(left: str, right: str) -> Label | None:
     """None where `left = right` says more than that: an unsolved equation, a denial, a second answer."""
     name = squeeze(left)
-    if is_constant(left) or len(split(left, _CLAIM)) > 1 or not re.search(r"[^\W\d_]", name):
+    if any(map(is_constant, split(left, ":"))) or len(split(left, _CLAIM)) > 1 or not re.search(r"[^\W\d_]", name):
         return None
     words = [word.lower() for word in words_in(left)]
     if re.fullmatch(rf"(?:{WORD}|[ a-zA-Z])+", left) and words:
-        return None if DOUBTS.intersection(words) else prose_label(words) or Label("prose", "")
+        is_doubtful = DOUBTS.intersection(words) or words[-1] in CAVEATS - {"root", "base", "power", "zero"}
+        return None if is_doubtful else prose_label(words) or Label("prose", "")
     # Inside brackets, as in P(not red), words describe the quantity.
     if HEDGES.intersection(words) - {"or"} or any(len(split(left, f"(?i:‹{word}›)")) > 1 for word in DOUBTS & {*words}):
         return None

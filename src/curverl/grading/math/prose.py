@@ -3,7 +3,7 @@
 import re
 
 from curverl.grading.math.brackets import group_end
-from curverl.grading.math.vocabulary import DIRECTIONS, POWERS_BEFORE, RATES, SHORT_WORDS, UNITS
+from curverl.grading.math.vocabulary import DIRECTIONS, RATES, SHORT_WORDS, UNITS
 
 WORD = "‹[^‹›]*›"
 _LETTERS = r"[^\W\d_]+(?:['’][^\W\d_]+)?"
@@ -14,8 +14,10 @@ GREEK = (
     r"|ell|hbar)(?![a-zA-Z])"
 )
 _SYMBOL = re.compile(rf"({GREEK})|{_SKIPPED}|([a-zA-Z])")
-_ABBREVIATIONS = {*UNITS, *RATES, *POWERS_BEFORE, *DIRECTIONS, "hrs", "yrs", "kgs", "yds", "BC", "AD", "AM", "PM"}
-_ABBREVIATIONS -= {"ad", "bc", "ce", "cw"}
+# Outside \text, most short symbols are likelier to be products: kT, mv, ad.
+_SHORT_UNITS = "m s h cm mm km nm kg ft in yd mi lb oz hr sq am pm Hz eV kJ kW Pa BC AD BCE AM PM USD hrs yrs"
+_ABBREVIATIONS = {*_SHORT_UNITS.split(), *(word for word in (*UNITS, *RATES, *DIRECTIONS) if len(word) > 2)}
+_AFTER_A_SPACE = ("mg", "ml", "mL", "ms")  # 2mg is a force, and 2 mg a mass.
 
 
 def words_in(text: str) -> list[str]:
@@ -62,7 +64,8 @@ def _bare_phrase(found: re.Match[str]) -> str:
     follows_a_constant = bool(re.search(r"[\d}%›]|\\circ|\\pi", before)) and not variables(before.rpartition("=")[2])
     ends_a_term = not re.match(r" ?(?:[-+=_{\d]|\\(?!cdot|newline))", after)
     is_unit = len(phrase) > 1 and (len(runs) == 1 or "/" in phrase or len(runs[0]) > 1)
-    if follows_a_constant and ends_a_term and is_unit and all(run in _ABBREVIATIONS for run in runs):
+    is_unit &= all(run in _ABBREVIATIONS or (run in _AFTER_A_SPACE and before.endswith(" ")) for run in runs)
+    if follows_a_constant and ends_a_term and is_unit:
         return _marked(phrase, 1)
     stands_apart = not re.search(r"[\d_^}]\{?$", before) and not after.startswith(("_", "^", "("))
     if phrase in UNITS and follows_a_constant and before.endswith(" (") and after == ")":

@@ -26,7 +26,7 @@ from curverl.grading.math.notation import normalise, squeeze
 from curverl.grading.math.numerals import Numeral, read_numeral
 from curverl.grading.math.prose import spelling, variables
 from curverl.grading.math.ranges import join_ranges, split_range, split_set_builder
-from curverl.grading.math.sentences import split_domain, split_lead_in, split_yes_or_no
+from curverl.grading.math.sentences import split_domain, split_lead_in, split_yes_or_no, without_empty_words
 from curverl.grading.math.units import split_unit
 
 _JOINT = r"[,;]|\\newline|(?i:‹(?:and|or)›)"
@@ -55,9 +55,9 @@ def read(text: str, depth: int = 0) -> Answer:
             return answer
     if re.fullmatch("‹[a-zA-Z]›", text):
         return Answer(text[1], Expression(text[1]))
-    # Algebra would take a word for a factor, and 0 times any hedge is 0.
-    has_words = "‹" in re.sub(r"_\{[^{}]*\}", "", text)
-    return Answer(text, Words(spelling(text)) if has_words else Expression(text))
+    # Algebra would take a word for a factor, and 0 times any hedge is 0. It would drop a number's subscript.
+    is_unread = re.search(r"‹|\d ?_", re.sub(r"(?<=[a-zA-Z])_\{[^{}]*\}", "", text))
+    return Answer(text, Words(spelling(text)) if is_unread else Expression(text))
 
 
 def scaled(value: Value, factor: Fraction) -> Value | None:
@@ -78,6 +78,8 @@ def _sentence(text: str, depth: int) -> Answer | None:
     if found := split_domain(text):
         inner = read(found[0], depth)
         return replace(inner, qualifier=replace(inner.qualifier, remark=found[1]))
+    if (shorter := without_empty_words(text)) != text:
+        return read(shorter, depth)
     if not (lead_in := split_lead_in(text)):
         return _set_builder(text, depth) if len(split(text, "‹such› ‹that›")) > 1 else None
     label, inner = lead_in[0], read(lead_in[1], depth)

@@ -21,9 +21,18 @@ _DOMAIN = (
 _DOMAIN_CLAUSE = re.compile(
     rf"^(?:{_DOMAIN}) ?[,:]|(?<=[^,;›]) ?,? ?(?:\((?:{_DOMAIN}) ?\)|(?<=[ ,])(?:{_DOMAIN}))(?= ?(?:$|[,;]|‹or›|‹and›))"
 )
+_EMPTY_WORDS = re.compile(
+    r"(?<=\S) ‹(?:is|are)› (?:‹correct›|‹the›(?: ‹(?:only|final|correct)›)? ‹(?:answer|solution)s?›)$"
+    r"|(?:‹positive› )?‹integers?› (?=[kmnN] ?(?:>|\\ge))"
+)
 _DOMAINS = {"R": "real|R", "Z": "integer|Z", "N": "natural|N", "Q": "rational|Q", "+": r"positive|\+|>|\\ge ?1"}
 _AFFIRMATIONS = frozenset({"can", "possible", "exist", "exists", "true", "always", "works"})
 _ABSENCES = frozenset({"such", "solution", "solutions", "exist", "exists", "possible"})
+
+
+def without_empty_words(text: str) -> str:
+    """Such as "is the answer", and "integers" before an n, which is one anyway."""
+    return _EMPTY_WORDS.sub("", text)
 
 
 def split_lead_in(text: str) -> tuple[Label | None, str] | None:
@@ -40,7 +49,8 @@ def split_lead_in(text: str) -> tuple[Label | None, str] | None:
         follows_link = found is not None and found[1] == text[piece.start() :].strip()
         said.append(word)
         label, rest = prose_label(said), text[at:].strip()
-        if rest and max(map(len, said)) > 1 and (is_link or (is_opener and (follows_link or label is None))):
+        says_more = re.sub(WORD, "", rest).strip() or not known.OPENERS.issuperset(words_in(rest))
+        if says_more and max(map(len, said)) > 1 and (is_link or (is_opener and (follows_link or label is None))):
             found = label, rest
     return found
 

@@ -47,7 +47,7 @@ def _measure(word: str) -> str | None:
     """Case tells mW from MW, but KM is km."""
     plain = word.lower()
     spellings = [word, plain] if len(word) > 1 else [word]
-    if len(word) > 2:
+    if len(word) > 2 and plain not in known.COPULAS:
         spellings += [plain.removesuffix("s"), plain.removesuffix("es")]
     return next((known.UNITS[spelling] for spelling in spellings if spelling in known.UNITS), None)
 
@@ -86,8 +86,9 @@ def _sort(pieces: list[str], is_one: bool) -> tuple[Unit, Qualifier]:
     if pieces and pieces[-1].lower() in ("of", "to", "per"):
         caveats.append(pieces[-1].lower())
     head = takewhile(lambda word: word not in _PREPOSITIONS, map(str.lower, pieces))
-    nouns = [word for word in head if word in things]
-    is_understood = _are_words(things) and (_is_plural(nouns) if nouns else bool(powers) or not things)
+    nouns = [word for word in head if word in things or (len(word) > 3 and _measure(word))]
+    is_named = any(word in things for word in nouns)
+    is_understood = _are_words(things) and (_is_plural(nouns) if is_named else bool(powers) or not things)
     is_understood |= _are_words(things) and (is_one or "ordinal" in powers)
     unit = Unit(tuple(sorted(powers.items())), frozenset(map(singular, things)), is_understood)
     return unit, Qualifier(tuple(directions), tuple(caveats))
@@ -95,7 +96,7 @@ def _sort(pieces: list[str], is_one: bool) -> tuple[Unit, Qualifier]:
 
 def _are_words(things: list[str]) -> bool:
     """Not a variable, an abbreviation or an adverb, and too few for a clause."""
-    return len(things) <= _MOST_THINGS and not any(re.fullmatch("[a-z]{1,2}|.{4,}ly", word) for word in things)
+    return len(things) <= _MOST_THINGS and not re.search(r"\b[a-z]{1,2}\b|\w{4}ly$", " ".join(things))
 
 
 def _is_plural(nouns: list[str]) -> bool:

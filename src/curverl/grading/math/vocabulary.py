@@ -16,7 +16,7 @@ SCALES |= {"billion": 10**9, "trillion": 10**12, "百": 100, "千": 10**3, "万"
 _PREFIXES = _spellings("p pico, n nano, µ micro, m milli, c centi, d deci, k kilo, M mega, G giga, T tera")
 _METRIC = _spellings(
     "m meter metre, g gram, s second, L l liter litre, N newton, J joule, W watt, V volt, A amp ampere, Hz hertz,"
-    "Pa pascal, eV electronvolt, mol mole, ohm, cal calorie, B byte, F farad, C coulomb, K kelvin, T tesla, Wh"
+    "Pa pascal, eV electronvolt, mol mole, ohm, cal calorie, byte, F farad, C coulomb, K kelvin, tesla, Wh"
 )
 UNITS = {
     prefix + spelling: short + unit
@@ -28,6 +28,7 @@ UNITS = {
     "ha hectare, s sec 秒, min minute 分钟, h hr hour 小时, day 天, week wk, month, year yr 年 岁, decade, century,"
     "deg degree 度, rad radian, C celsius centigrade, F fahrenheit, atm, rpm, unit, % percent pct, ordinal, am, pm,"
     "dollar usd buck, cent, euro eur, sterling gbp, yen yuan jpy 元, rupee inr,"
+    "erg, pc parsec, au, arcsec, angstrom Å, dB decibel, kB kb kilobyte, MB mb megabyte, GB gb gigabyte, TB terabyte,"
     "m 米, cm 厘米, km 千米 公里, g 克, kg 千克"
 )
 RATES = {"mph": ("mi", "h"), "kph": ("km", "h"), "kmph": ("km", "h"), "mpg": ("mi", "gal"), "fps": ("ft", "s")}
@@ -69,6 +70,7 @@ HEDGES = _words(
     "however although though otherwise else alternatively alternative instead rather versus vs also actually whether "
     "guess guesses unsure uncertain unknown unclear undetermined undecided depends depending sometimes seems appears "
     "doubt doubtful idea sure knows know wait oops mistake error fails failed rejected extraneous ignore "
+    "suppose assume without etc "
     "onwards upto beyond besides contradicts violates exceeds overcounts undercounts misses differs varies"
 )
 OPERATIONS = _words(
@@ -91,16 +93,17 @@ CAVEATS = DOUBTS | _NUMBER_WORDS | frozenset(SCALES)
 COPULAS = _words("is are was were equals be has have")
 # What may stand before a value, or after it, and say nothing about it.
 OPENERS = _words(
-    "the a an so thus hence therefore then final correct answer answers result solution solutions value values it there "
-    "we get our only exactly about approximately approx roughly all any every real number numbers such that with "
-    "total of for will set"
+    "the a an so thus hence therefore then final correct answer answers result solution solutions value values it "
+    "there we get our only exactly about approximately approx roughly all any every real number numbers such that "
+    "with total of for on will set point points pair pairs"
 )
 FILLERS = _words(
     "the of in to for at on total altogether overall all each only exactly approximately approx remaining "
-    "long wide tall high deep away old"
+    "long wide tall high deep thick away old oclock"
 )
 PLURALS_WITHOUT_S = _words(
     "people children men women mice geese teeth sheep fish deer dice cattle oxen aircraft pence salmon shrimp "
+    "radii cacti foci loci tetrahedra polyhedra bacteria data maxima minima "
     "fruit candy money water 个 只 本 人 名 件 条 张 辆 次 种 棵 支 块 台 头 位 页"
 )
 PARTICIPLES = _words("sold bought made eaten spent won given taken kept drawn chosen built read written paid")
