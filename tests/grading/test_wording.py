@@ -46,6 +46,11 @@ def test_a_vote_keeps_apart_what_a_gold_would():
         ["4:30 am"],
         ["x + y = 0"],
         ["x - y = 0"],
+        [r"\lfloor n/2 \rfloor + 1", r"\lfloor (n+2)/2 \rfloor"],
+        [r"\lfloor n/3 \rfloor + 1"],
+        ["1"],
+        ["|x|"],
+        ["x"],
     ]
     keys = [{shared_grader().candidate(answer).result() for answer in equal} for equal in classes]
     assert [len(own) for own in keys] == [1] * len(classes)

@@ -22,6 +22,9 @@ from curverl.grading.math.prose import unmarked
 from curverl.grading.worker import Handler, limit_memory
 
 _COSTLY = (MemoryError, RecursionError, OverflowError)
+# At one point, floor(n/2) may be 0 and |x| may be x, so these are told apart at several, far from each other.
+_PIECEWISE = (sympy.floor, sympy.ceiling, sympy.Abs, sympy.Mod, sympy.Max, sympy.Min)
+_STRETCHES = (1, 3, 7, 12, 20, 33, -1, -5)
 
 
 @lru_cache(maxsize=4096)
@@ -108,6 +111,9 @@ class MathVerify:
                 return f"equation {_digits(_at_a_point(difference, 1) / _at_a_point(difference, 2))}"
             if not _is_scalar(expression):
                 return str(getattr(expression, "canonical", expression))
+            if expression.free_symbols and expression.has(*_PIECEWISE):
+                stretched = (expression.xreplace({s: by * s for s in expression.free_symbols}) for by in _STRETCHES)
+                return " ".join(_digits(_at_a_point(one.doit(), point)) for point, one in enumerate(stretched))
             value = _at_a_point(expression.doit())
             with suppress(TypeError):
                 if (

@@ -46,7 +46,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Collection:
-    kind: str  # "list", "set", "union", "matrix", "row", or the brackets of a tuple or an interval
+    kind: str  # "list", "set", "union", "ratio", "matrix", "row", or the brackets of a tuple or an interval
     items: "tuple[Answer, ...]"
     is_range: bool = False  # It was written as an inequality, so it is no tuple.
 

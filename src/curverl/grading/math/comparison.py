@@ -84,7 +84,8 @@ class Judge:
             if not is_statement or side.steps or "‹" in side.text:
                 return False
         ours, theirs = variables(gold.text), variables(answer.text)
-        if ours and theirs and ours != theirs:
+        # Algebra would take f' for f.
+        if (ours and theirs and ours != theirs) or gold.text.count("'") != answer.text.count("'"):
             return False
         return self.algebra.equal(Expression(gold.text), Expression(answer.text))
 

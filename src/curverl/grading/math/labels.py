@@ -13,6 +13,8 @@ RELATION = r"[=<>]|\\(?:[lgn]e|in|notin|equiv|approx)(?![a-zA-Z])"
 _CLAIM = rf"{RELATION}|[,;?]|\\(?:not|neg|lnot|land|wedge|pm|mp|sim|to|iff|implies|[a-zA-Z]*arrow|newline)(?![a-zA-Z])"
 _SYMBOL = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)"
 _FUNCTION = re.compile(rf"({_SYMBOL}(?:_\{{[^{{}}]*\}}|\^\{{-1\}}|')?)\(({_SYMBOL}(?:,{_SYMBOL})*)\)")
+# What may depend on a variable that it names: a_n, f(2x), y' and dy/dx.
+_INDEXED = re.compile(rf"{_SYMBOL}(?:_\{{.*\}}|'+)|[a-zA-Z](?:_\{{.*\}}|'+)?[(\[].*[)\]]|\\frac\{{d.*\}}\{{d.*\}}")
 _SCRIPT = r"[_^]\{[^{}]*\}"
 
 
@@ -39,12 +41,19 @@ def read_label(left: str, right: str) -> Label | None:
         return Label("function", found[1], tuple(found[2].split(",")))
     if (inner := enclosed(left)) and any(map(is_constant, split(inner[1], ",|‹or›"))):
         return None
-    terms = [term for term in split(left, "[-+]") if term]
+    return _formula_label(left, right)
+
+
+def _formula_label(left: str, right: str) -> Label | None:
+    name = squeeze(left)
+    terms, plain = [term for term in split(left, "[-+]") if term], re.sub(_SCRIPT, "", name)
     unknowns = variables(re.sub(_SCRIPT, "", left))
     is_scaled = bool(re.search(r"^-|^\d|^\\frac\{\d+\}\{\d+\}|/ ?\d+$|^\\frac\{[a-z]\}\{\d+\}$", name))
-    is_shifted = bool(re.search(r"[a-z][-+]\d|\d[-+][a-z]", re.sub(_SCRIPT, "", name)))
-    if any(map(is_constant, terms)) or (len(unknowns) < 2 and (is_scaled or is_shifted)):
+    is_shifted = bool(re.search(r"[a-z][-+]\d|\d[-+][a-z]", plain))
+    is_unsolved = (len(unknowns) < 2 and (is_scaled or is_shifted)) or (is_shifted and right == "0")
+    shares_an_unknown = variables(left) & variables(right) and not _INDEXED.fullmatch(name)
+    if is_unsolved or shares_an_unknown or any(map(is_constant, terms)):
         return None
     if len(terms) > 1 or is_scaled or re.search(r"\^\{\d", name):
-        return None if unknowns & variables(right) else Label("formula", name)
-    return None if name in variables(right) else Label("name", re.sub("[{}]", "", unmarked(name)))
+        return Label("formula", name)
+    return Label("name", re.sub("[{}]", "", unmarked(name)))

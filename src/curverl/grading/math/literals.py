@@ -13,7 +13,7 @@ _CHOICE = re.compile(
     r" ?[.:]?(?: (.+))?"
 )
 _ANOTHER_CHOICE = re.compile(
-    r"(?<![a-zA-Z\\])(?:[A-H]+(?![a-zA-Z_=])|[a-j] ?\))|^[-+*/^,;&|] |^[-+*/^,;&|]$|^[a-j\W]+$"
+    r"(?<![a-zA-Z\\])(?:[A-H]+(?![a-zA-Z_=])|[a-j] ?\))|^[-+*/^,;&|] |^[-+*/^,;&|]$|^[a-jA-J\W]+$"
 )
 _DOUBTS = (HEDGES | NEGATIONS | COPULAS | {"option", "choice", "and", "through", "to", "all", "any"}) - {"no", "false"}
 _CLOCK = re.compile(r"0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?)(?:([ap])m?)?", re.IGNORECASE)

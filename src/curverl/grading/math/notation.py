@@ -84,7 +84,7 @@ _REWRITES = [
         (r"(?i)\b(counter|anti|north|south)[- ](?=clockwise|east|west)|\b(per) (?=cent\b)", r"\1\2"),
         (r"\\?%|\\text\{ ?\\?% ?\}", r"\\%"),
         (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree", r"^\\circ "),
-        (r"(?<![\d.])\d{1,3}(?: \d{3})+(?![\d/])", lambda m: m[0].replace(" ", "")),
+        (r"(?<![\d._^])\d{1,3}(?: \d{3})+(?![\d/])", lambda m: m[0].replace(" ", "")),
         # Python's spellings
         (r"\b(?:np|numpy|math|sympy)\.(?=[a-z])", ""),
         (r"^\*\*([^*]+)\*\*$", r"\1"),

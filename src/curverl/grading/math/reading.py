@@ -50,7 +50,7 @@ def read(text: str, depth: int = 0) -> Answer:
     text = text.strip().removeprefix("\\approx").removeprefix("=").strip()
     if value := read_numeral(squeeze(text)) or read_literal(text):
         return Answer(text, value)
-    for reader in _choice, _sentence, _list, _chain, _range, _bracketed, _quantity:
+    for reader in _choice, _sentence, _list, _chain, _joined, _bracketed, _quantity:
         if answer := reader(text, depth + 1):
             return answer
     if re.fullmatch("‹[a-zA-Z]›", text):
@@ -160,12 +160,15 @@ def _tuple_names(text: str) -> list[Label]:
     return [name for name in names if name] if len(names) > 1 and all(names) else []
 
 
-def _range(text: str, depth: int) -> Answer | None:
+def _joined(text: str, depth: int) -> Answer | None:
+    """Parts joined by signs of order, of union or of ratio."""
     if found := split_range(text):
         ends = read(found.low, depth), read(found.high, depth)
         return Answer(text, Collection(found.brackets, ends, is_range=True), Label("name", found.variable))
     if len(parts := split(text, r"\\cup(?![a-z])")) > 1:
         return _collect(text, "union", parts, depth)
+    if len(parts := split(text, ":")) > 2:  # Algebra would divide, so that 3:5:7 were 3:7:5.
+        return _collect(text, "ratio", parts, depth)
     return None
 
 

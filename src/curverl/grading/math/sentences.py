@@ -27,6 +27,7 @@ _EMPTY_WORDS = re.compile(
 )
 _DOMAINS = {"R": "real|R", "Z": "integer|Z", "N": "natural|N", "Q": "rational|Q", "+": r"positive|\+|>|\\ge ?1"}
 _AFFIRMATIONS = frozenset({"can", "possible", "exist", "exists", "true", "always", "works"})
+_SECOND_THOUGHTS = known.HEDGES | {"only", "yes", "yeah", "y"}
 _ABSENCES = frozenset({"such", "solution", "solutions", "exist", "exists", "possible"})
 
 
@@ -78,12 +79,12 @@ def split_yes_or_no(text: str) -> tuple[str, frozenset[str]] | None:
         return None
     verdict, reason = found[1].lower(), {word.lower() for word in words_in(found[3])}
     denies, affirms = bool(reason & known.NEGATIONS), bool(reason & _AFFIRMATIONS)
-    if reason & known.HEDGES or "only" in reason or reason & {"yes", "nope", "yeah"} or (found[3] and not reason):
+    if reason & _SECOND_THOUGHTS or len(reason & known.NEGATIONS) > 1 or (found[3] and not reason):
         return None
     if verdict == "yes":
         agrees = not denies
     elif found[2] or reason & {"it", "there", "they"}:
-        agrees = denies or not (affirms or re.search("‹(?:is|does|are|will)›$", text))
+        agrees = denies or not (affirms or re.search("‹(?:is|does|are|will)›$|‹there› ‹(?:is|are)›", text))
     else:  # "No such polygon exists", but not "No problem".
         agrees = not reason or (bool(reason & _ABSENCES) and not denies)
     return (verdict, frozenset(map(singular, reason))) if agrees else None

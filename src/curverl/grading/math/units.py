@@ -73,8 +73,8 @@ def _sort(pieces: list[str], is_one: bool) -> tuple[Unit, Qualifier]:
         elif not is_preposition and (last := _measure(piece)):
             powers[last] += sign * power
             power = 1
-        elif word in known.DIRECTIONS:
-            directions.append(known.DIRECTIONS[word])
+        elif direction := known.DIRECTIONS.get(re.sub("wards$", "ward", word)):
+            directions.append(direction)
         elif raised is not None or word in known.CAVEATS or word in known.COPULAS:
             caveats.append(word)
         elif word not in known.FILLERS:

@@ -37,14 +37,14 @@ POWERS_AFTER = {"squared": 2, "cubed": 3}
 
 # Each line is an axis, whose directions exclude each other.
 _AXES = """
-    increase increased gain gained profit rise growth surplus, decrease decreased loss lost drop decline deficit
+    increase increased gain profit rise growth surplus, decrease decreased loss lost drop fall decline deficit reduction
     more greater larger bigger higher extra, less fewer smaller lower
-    north, south, northeast, northwest, southeast, southwest
-    east, west, northeast, northwest, southeast, southwest
-    up upward upwards, down downward downwards
+    north northward, south southward, northeast, northwest, southeast, southwest
+    east eastward, west westward, northeast, northwest, southeast, southwest
+    up upward, down downward
     above, below
     left leftward, right rightward
-    forward forwards ahead, backward backwards behind
+    forward ahead, backward behind
     clockwise cw, counterclockwise anticlockwise ccw
     ad ce, bc bce
     after later late, before earlier early ago
@@ -63,13 +63,14 @@ DIRECTIONS = {word: direction for axis in AXES for word, direction in axis.items
 
 NEGATIONS = _words(
     "no not non never none neither nor nothing cannot cant isnt arent wasnt doesnt dont didnt wont couldnt "
-    "impossible false untrue wrong incorrect invalid"
+    "impossible infeasible unable nay nope false untrue wrong incorrect invalid"
 )
 HEDGES = _words(
     "or either maybe perhaps possibly probably likely unlikely might may could if unless except excluding excluded but "
     "however although though otherwise else alternatively alternative instead rather versus vs also actually whether "
     "guess guesses unsure uncertain unknown unclear undetermined undecided depends depending sometimes seems appears "
-    "doubt doubtful idea sure knows know wait oops mistake error fails failed rejected extraneous ignore "
+    "doubt doubtful idea sure knows know wait oops mistake error fails failed rejected eliminate eliminated "
+    "extraneous ignore "
     "suppose assume without etc "
     "onwards upto beyond besides contradicts violates exceeds overcounts undercounts misses differs varies"
 )

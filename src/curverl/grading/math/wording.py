@@ -1,6 +1,8 @@
 """Whether what stands around a gold's value and around an answer's can mean the same."""
 
-from curverl.grading.math.answers import Answer, Expression, Unit, Words
+from curverl.grading.math.answers import Answer, Expression, Label, Unit, Value, Words
+from curverl.grading.math.numerals import Numeral
+from curverl.grading.math.prose import variables
 from curverl.grading.math.vocabulary import DIRECTIONS
 
 
@@ -36,8 +38,8 @@ def labels_agree(gold: Answer, answer: Answer) -> bool:
     ours, theirs = gold.label, answer.label
     if ours is None:
         return True
-    if theirs is None:  # The gold x + y = 5 is a line, and "Ann is taller" is about Ann.
-        return ours.kind != "formula" and not (ours.kind == "prose" and isinstance(gold.value, Words))
+    if theirs is None:
+        return not _is_a_statement(ours, gold.value)
     kinds = {ours.kind, theirs.kind}
     if kinds == {"function"}:
         return ours.name.lower() == theirs.name.lower() and len(ours.arguments) == len(theirs.arguments)
@@ -49,3 +51,11 @@ def labels_agree(gold: Answer, answer: Answer) -> bool:
     if "prose" in kinds:
         return "formula" not in kinds and not isinstance(answer.value, Expression | Words)
     return ours == theirs
+
+
+def _is_a_statement(label: Label, value: Value) -> bool:
+    """Whether a gold's label is part of it: x + y = 5 is a line, and "Ann is taller" is about Ann."""
+    if label.kind == "prose":
+        return isinstance(value, Words)
+    is_curve = label.kind != "function" and variables(label.name) in ({"x", "y"}, {"x", "y", "z"})
+    return is_curve or (label.kind == "formula" and not (isinstance(value, Numeral) and value.value))
