@@ -33,10 +33,8 @@ def read_golds(source):
 
 
 def golds(sources):
-    print(
-        "| file | golds | right: ours | Math-Verify | changed | wrong: "
-        "ours | Math-Verify |\n|---|---|---|---|---|---|---|"
-    )
+    print("| file | golds | misses: ours | Math-Verify | changed | misses: ours | Math-Verify |\n" + "|---" * 7 + "|")
+    rows = []
     for source in sources:
         found = read_golds(source)
         same = [(alternatives(gold)[0], gold) for gold in found]
@@ -46,10 +44,12 @@ def golds(sources):
             cells.append(len(cases))
             for judge in grade, plain_math_verify:
                 misses = [case for case in cases if judge(f"So $\\boxed{{{case[0]}}}$.", case[1]) != expected]
-                cells.append(f"{1 - len(misses) / len(cases):.1%}")
+                cells.append(len(misses))
                 if misses:
                     print(f"{judge.__name__} should say {expected}: {misses[:8]}", file=sys.stderr)
         print(f"| {Path(source).name} |", " | ".join(map(str, cells)), "|", flush=True)
+        rows.append(cells)
+    print("| all |", " | ".join(str(sum(column)) for column in zip(*rows, strict=True)), "|")
 
 
 def cross_grade(texts, answers, others, seed=0):

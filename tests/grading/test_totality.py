@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from benchmarks.grading import cross_grade, distinct_golds
 from curverl import grade
 from curverl.grading.boxes import last_box
+from curverl.grading.math import algebra
 from curverl.grading.math.algebra import MathVerify
 from curverl.grading.math.answers import TooCostly
 from curverl.grading.math.equivalence import NeedsAlgebra, NoAlgebra, candidate_key, is_right
@@ -43,11 +44,11 @@ class Agreeable:
 @given(texts, texts)
 def test_no_text_breaks_extraction_reading_or_comparison(answer, gold):
     assert (last_box(answer) or "") in answer
-    for algebra in NoAlgebra(), Agreeable():
+    for judge in NoAlgebra(), Agreeable():
         with contextlib.suppress(TooCostly, NeedsAlgebra):
-            assert isinstance(is_right(answer, [gold], algebra), bool)
+            assert isinstance(is_right(answer, [gold], judge), bool)
         with contextlib.suppress(TooCostly, NeedsAlgebra):
-            assert isinstance(candidate_key(answer, algebra), str)
+            assert isinstance(candidate_key(answer, judge), str)
 
 
 @given(texts, texts | st.floats() | st.integers() | st.none() | st.lists(texts, max_size=2))
@@ -64,6 +65,19 @@ def test_a_verdict_settled_in_place_is_the_one_that_algebra_gives():
                 assert is_right(answer, [gold], NoAlgebra()) == is_right(answer, [gold], MathVerify())
                 settled += 1
     assert settled > 40
+
+
+def test_the_quick_estimate_changes_no_verdict(monkeypatch):
+    texts = [r"\sqrt{8}", r"2\sqrt2", "2.828427", "2.8284", "(x+1)^2", "x^2+2x+1", r"\sin^2 x + \cos^2 x - 1", "0"]
+    texts += ["10^{-400}", "2^{2000}", "4^{1000}", r"e^{i\pi}", "-1", r"\infty", "f(x)", "y = 2x"]
+
+    def verdicts():
+        return [is_right(answer, [gold], MathVerify()) for answer in texts for gold in texts]
+
+    quick = verdicts()
+    monkeypatch.setattr(algebra, "_are_far_apart", lambda *_: False)
+    assert quick == verdicts()
+    assert sum(quick) > len(texts)
 
 
 @pytest.mark.parametrize("answer", ["(" * 60 + "1" + ")" * 60, "(A) " + "1" * 4000])

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from curverl import grade
 from curverl.grading.boxes import last_box
 from curverl.grading.graders import shared_grader
+from curverl.grading.math.notation import normalise
+from curverl.grading.math.reading import PLAIN, read, read_answer
 from curverl.problems import dataset
 from curverl.problems.config import ColumnSettings
 from tests.helpers import read_lines, shared
@@ -110,6 +112,11 @@ def test_equal_answers_are_one_candidate():
     keys = [{shared_grader().candidate(answer).result() for answer in equal} for equal in classes]
     assert [len(own) for own in keys] == [1] * len(classes)
     assert len(set.union(*keys)) == len(classes)
+
+
+@given(st.from_regex(PLAIN, fullmatch=True))
+def test_a_plain_number_needs_no_normalising(text):
+    assert read_answer(text) == read(normalise(text))
 
 
 @given(st.fractions(max_denominator=10**6), st.fractions(max_denominator=10**6))

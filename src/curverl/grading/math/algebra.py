@@ -1,5 +1,6 @@
 """Expressions, through Math-Verify. This can run for ever, so only a worker imports it."""
 
+import cmath
 import logging
 import re
 import zlib
@@ -70,10 +71,28 @@ def _differs(difference: Any) -> bool | None:
     return any(part != 0 and part.is_comparable for part in parts)
 
 
+@lru_cache(maxsize=4096)
+def _estimate(value: Numeral | Expression) -> complex | None:
+    """At the arbitrary point, if a float can hold it."""
+    expression = _expression(value)
+    if not _is_scalar(expression):
+        return None
+    with suppress(PrecisionExhausted, TypeError):
+        estimate = complex(_at_a_point(expression.doit()).evalf(15, strict=True, maxn=300))
+        return estimate if cmath.isfinite(estimate) else None
+    return None
+
+
+def _are_far_apart(gold: Numeral | Expression, answer: Numeral | Expression) -> bool:
+    """Most wrong answers are, and this spares them the exact comparison."""
+    left, right = _estimate(gold), _estimate(answer)
+    return left is not None and right is not None and not cmath.isclose(left, right, rel_tol=1e-3, abs_tol=1e-300)
+
+
 class MathVerify:
     def equal(self, gold: Numeral | Expression, answer: Numeral | Expression) -> bool:
         try:
-            return self._equal(gold, answer)
+            return not _are_far_apart(gold, answer) and self._equal(gold, answer)
         except _COSTLY:
             raise
         except Exception:  # What cannot be read equals nothing.
@@ -149,6 +168,7 @@ def start() -> Handler:
     algebra = MathVerify()
     # First uses are slow, and import parts of SymPy that read strings of their own.
     is_right("(x+1)^2", ["x^2+2x+1"], algebra)
+    is_right(r"2\sqrt{3} + \sqrt{5} - \frac{\pi}{2}", [r"\sqrt{2} + 3\sqrt{7}", "1"], algebra)
     _parse_numerals_only()
     limit_memory()
 

@@ -29,6 +29,7 @@ from curverl.grading.math.ranges import join_ranges, split_range, split_set_buil
 from curverl.grading.math.sentences import split_domain, split_lead_in, split_yes_or_no, without_empty_words
 from curverl.grading.math.units import split_unit
 
+PLAIN = re.compile(r"-?(?:\d+(?:\.\d+|(?:,\d{3})+)?|\d* ?\\frac\{\d+\}\{\d+\})", re.ASCII)  # nothing to normalise
 _JOINT = r"[,;]|\\newline|(?i:‹(?:and|or)›)"
 _SEPARATOR = rf"(?:{_JOINT})(?: ?(?:\\newline|(?i:‹(?:and|or)›)))*"
 _GROUPED = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
@@ -40,7 +41,7 @@ _PLUS_OR_MINUS = re.compile(r"\\pm(?![a-z])")
 def read_answer(text: str) -> Answer:
     if len(text) > MAX_ANSWER_CHARACTERS:
         raise TooCostly
-    return read(text if text.isascii() and text.isdigit() else normalise(text))
+    return read(text if PLAIN.fullmatch(text) else normalise(text))
 
 
 def read(text: str, depth: int = 0) -> Answer:
