@@ -54,7 +54,7 @@ def golds(sources):
 
 def cross_grade(texts, answers, others, seed=0):
     """(status, verdict, answer, gold) for each answer against `others` of the texts. Nothing here hides an error."""
-    draw, pool = random.Random(seed), Pool("curverl.grading.math.algebra:start", (), 5, 1)
+    draw, pool = random.Random(seed), Pool("curverl.grading.math.algebra:start", (), 30, 1)
     try:
         for answer in answers:
             hard = []
@@ -63,10 +63,11 @@ def cross_grade(texts, answers, others, seed=0):
                     yield "ok", is_right(answer, [gold], NoAlgebra()), answer, gold
                 except NeedsAlgebra:
                     hard.append(gold)
-            # As alternatives, in one call: nearly always, none of them is equal.
-            all_differ = pool.call(answer, tuple(hard)) == ("ok", False)
-            for gold in hard:
-                yield *(("ok", False) if all_differ else pool.call(answer, (gold,))), answer, gold
+            for batch in (tuple(hard[at : at + 25]) for at in range(0, len(hard), 25)):
+                # As alternatives, in one call: nearly always, none of them is equal.
+                all_differ = pool.call(answer, batch) == ("ok", False)
+                for gold in batch:
+                    yield *(("ok", False) if all_differ else pool.call(answer, (gold,))), answer, gold
     finally:
         pool.close()
 

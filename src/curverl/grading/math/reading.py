@@ -135,10 +135,8 @@ def _chain(text: str, depth: int) -> Answer | None:
     answer, labels, steps = read(last, depth), [], []
     for at, side in enumerate(earlier):
         names = _tuple_names(side) if at == 0 else []
-        if names and isinstance(tuple_ := answer.value, Collection):
-            if tuple_.kind == "()" and len(names) == len(tuple_.items):
-                items = (replace(item, label=name) for name, item in zip(names, tuple_.items, strict=True))
-                answer = replace(answer, value=replace(tuple_, items=tuple(items)))
+        if names and isinstance(answer.value, Collection):
+            answer = _with_names(answer, names)
         elif is_constant(side) or (at > 0 and variables(last) and not is_constant(last)):
             steps.append(read(side, depth))
         elif label := read_label(side, last):
@@ -153,6 +151,17 @@ def _chain(text: str, depth: int) -> Answer | None:
         steps=(*steps, *answer.steps),
         rounded=read(rounded[0], depth) if rounded else answer.rounded,
     )
+
+
+def _with_names(answer: Answer, names: list[Label]) -> Answer:
+    """(x, y) labels the items of a pair, or of each pair in a set."""
+    if not isinstance(value := answer.value, Collection):
+        return answer
+    if value.kind == "()" and len(names) == len(value.items):
+        items = [replace(item, label=name) for name, item in zip(names, value.items, strict=True)]
+    else:
+        items = [_with_names(item, names) for item in value.items]
+    return replace(answer, value=replace(value, items=tuple(items)))
 
 
 def _tuple_names(text: str) -> list[Label]:
