@@ -158,7 +158,8 @@ def _with_names(answer: Answer, names: list[Label]) -> Answer:
     if not isinstance(value := answer.value, Collection):
         return answer
     if value.kind == "()" and len(names) == len(value.items):
-        items = [replace(item, label=name) for name, item in zip(names, value.items, strict=True)]
+        named = zip(names, value.items, strict=True)
+        items = [replace(item, text=f"{name.name} = {item.text}", label=name) for name, item in named]
     else:
         items = [_with_names(item, names) for item in value.items]
     return replace(answer, value=replace(value, items=tuple(items)))
