@@ -69,7 +69,8 @@ def test_a_verdict_settled_in_place_is_the_one_that_algebra_gives():
 
 def test_the_quick_estimate_changes_no_verdict(monkeypatch):
     texts = [r"\sqrt{8}", r"2\sqrt2", "2.828427", "2.8284", "(x+1)^2", "x^2+2x+1", r"\sin^2 x + \cos^2 x - 1", "0"]
-    texts += ["10^{-400}", "2^{2000}", "4^{1000}", r"e^{i\pi}", "-1", r"\infty", "f(x)", "y = 2x"]
+    texts += ["10^{-400}", "2^{2000}", "4^{1000}", r"e^{i\pi}", "-1", r"\infty", "y = 2x"]
+    texts += ["f(x)", "2f(x)", "f(x) + f(x)"]
 
     def verdicts():
         return [is_right(answer, [gold], MathVerify()) for answer in texts for gold in texts]

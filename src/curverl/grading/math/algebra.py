@@ -13,6 +13,7 @@ import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
+from sympy.core.function import AppliedUndef
 from sympy.parsing import sympy_parser
 
 from curverl.grading.math.answers import Expression
@@ -77,8 +78,10 @@ def _estimate(value: Numeral | Expression) -> complex | None:
     expression = _expression(value)
     if not _is_scalar(expression):
         return None
+    # What holds for an unknown function such as u(t) holds for any one function.
+    expression = expression.doit().replace(lambda part: isinstance(part, AppliedUndef), lambda f: sum(f.args) + sympy.E)
     with suppress(PrecisionExhausted, TypeError):
-        estimate = complex(_at_a_point(expression.doit()).evalf(15, strict=True, maxn=300))
+        estimate = complex(_at_a_point(expression).evalf(15, strict=True, maxn=300))
         return estimate if cmath.isfinite(estimate) else None
     return None
 
