@@ -50,7 +50,9 @@ def _formula_label(left: str, right: str) -> Label | None:
     unknowns = variables(re.sub(_SCRIPT, "", left))
     is_scaled = bool(re.search(r"^-|^\d|^\\frac\{\d+\}\{\d+\}|/ ?\d+$|^\\frac\{[a-z]\}\{\d+\}$", name))
     is_shifted = bool(re.search(r"[a-z][-+]\d|\d[-+][a-z]", plain))
-    is_unsolved = (len(unknowns) < 2 and (is_scaled or is_shifted)) or (is_shifted and right == "0")
+    # Any equation can be written with 0 on its right, so there only a plain sum such as a + b is a label.
+    is_set_to_zero = right == "0" and (is_shifted or (len(terms) > 1 and not re.fullmatch(r"(?:[-+]\w)+", f"+{plain}")))
+    is_unsolved = is_set_to_zero or (len(unknowns) < 2 and (is_scaled or is_shifted))
     shares_an_unknown = variables(left) & variables(right) and not _INDEXED.fullmatch(name)
     if is_unsolved or shares_an_unknown or any(map(is_constant, terms)):
         return None
