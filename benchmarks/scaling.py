@@ -49,7 +49,7 @@ def one_step(options):
         }
         (row,) = Run(
             curverl.train(settings, model=folder / "model", data=folder / "data.jsonl", out=folder / "run")
-        ).rows("metrics.jsonl")
+        ).metrics()
     print(json.dumps(row | {"gb": peak_gb()}))
 
 

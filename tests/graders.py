@@ -33,7 +33,7 @@ def misbehaving(completion, gold):
         time.sleep(60)
     if completion == "die":
         os._exit(1)
-    return {"nan": float("nan"), "two": 2, "text": "1", "fine": 0.25}[completion]
+    return {"nan": float("nan"), "text": "1", "fine": 0.25}[completion]
 
 
 def fails_on_nine(completion, gold):

@@ -1,7 +1,10 @@
 """The errors that the command line prints without a traceback, and helpers for their messages."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UserError(ValueError):
@@ -18,6 +21,11 @@ class Stopped(KeyboardInterrupt):
 
 class RankDied(Stopped):
     """The team is no longer whole, so nothing more can be saved."""
+
+
+def harmless(text: str) -> str:
+    """Control characters are shown, so that text from a file cannot steer a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def excerpt(value: object, limit: int = 60) -> str:

@@ -9,18 +9,21 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from curverl.errors import harmless
+
 log = logging.getLogger(__name__)
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _SECONDS_BETWEEN_LINES = 10
+_LONGEST_SHOWN = timedelta(days=99_999).total_seconds()
 
 
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
     """Yields what to call, with a remark, after each unit of work. Silent unless `curverl` logs at INFO."""
     start = shown = time.monotonic()
-    count = done
+    title, count = harmless(title), done
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -36,7 +39,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], 
         def advance(remark: str) -> None:
             nonlocal count, shown
             count, now = count + 1, time.monotonic()
-            remark = f"{remark}, {timedelta(seconds=round((now - start) / (count - done) * (total - count)))} left"
+            seconds = min((now - start) / (count - done) * (total - count), _LONGEST_SHOWN)
+            remark = f"{remark}, {timedelta(seconds=round(seconds))} left"
             if bar and task is not None:
                 bar.update(task, completed=count, remark=remark)
             elif now - shown >= _SECONDS_BETWEEN_LINES or count == total:

@@ -1,11 +1,12 @@
 """Typed settings: one definition serves a flag, a recipe key and a Python argument."""
 
+import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from curverl.errors import UserError, excerpt, suggest
 from curverl.jsonl import open_text
@@ -57,6 +58,14 @@ class Settings(BaseModel):
     @classmethod
     def _accept_flag_names(cls, values: Any) -> Any:
         return cls._nested(values) if isinstance(values, dict) else values
+
+    @field_validator("*")
+    @classmethod
+    def _fits_a_recipe(cls, value: object) -> object:
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
+        if any(isinstance(part, int) and abs(part) > sys.maxsize for part in parts):
+            raise ValueError("expected a number below 2^63")
+        return value
 
     @classmethod
     def _nested(cls, values: dict[str, Any]) -> dict[str, Any]:

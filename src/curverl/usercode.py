@@ -1,6 +1,10 @@
 """Loading the `FILE.py:NAME` that a user names as a grader, rule or distortion."""
 
+import ast
+import hashlib
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +20,31 @@ def absolute(spec: str) -> str:
     """The same reference from any working directory. Built-in names pass through."""
     file, _, name = spec.rpartition(":")
     return f"{Path(file).resolve()}:{name}" if is_reference(spec) else spec
+
+
+def file_of(spec: str) -> Path:
+    return Path(spec.rpartition(":")[0])
+
+
+def fingerprint(spec: str) -> str:
+    """Of the name, the file and the neighbours that it imports, wherever they stand. Built-in names pass through."""
+    if not is_reference(spec):
+        return spec
+    digest, found = hashlib.sha256(spec.rpartition(":")[2].encode()), [file_of(spec)]
+    for file in found:  # It grows.
+        with suppress(OSError, SyntaxError, ValueError):  # `load` reports these.
+            digest.update(source := file.read_bytes())
+            found += sorted(set(_neighbours(ast.parse(source), found[0].parent)).difference(found))
+    return digest.hexdigest()[:16]
+
+
+def _neighbours(module: ast.Module, folder: Path) -> Iterator[Path]:
+    """A package counts whole, which covers its relative imports."""
+    for node in ast.walk(module):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+        for top in (name.partition(".")[0] for name in names):
+            yield from [*folder.glob(f"{top}.py"), *folder.glob(f"{top}/**/*.py")]
 
 
 def load(spec: str) -> Any:

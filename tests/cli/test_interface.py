@@ -1,11 +1,14 @@
+import io
 import json
+import logging
 import re
 import subprocess
 import sys
 
 import pytest
+from rich.console import Console
 
-from curverl import EvalConfig, TrainConfig
+from curverl import EvalConfig, TrainConfig, progress
 from curverl.cli.main import _COMMANDS
 from curverl.problems.builtin import HUB
 from tests.helpers import ROOT, write_lines
@@ -119,3 +122,26 @@ def test_the_examples_in_the_docs_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert any("assert" in block for block in blocks)
     exec("\n".join(blocks), {})
+
+
+@pytest.mark.parametrize(
+    "flag", ["--lora-rank", "--window", "--warmup-steps", "--curriculum-steps", "--steps", "--top-k", "--seeds", "--lr"]
+)
+def test_an_absurd_number_is_refused_by_its_flag(cli, flag):
+    code, _, err = cli("compare", "--model=m", "--data=d", "--out=o", "--eval-data=e", flag, 10**40)
+    assert (code, flag in err) == (2, True)
+
+
+def test_a_flag_given_twice_drops_nothing_silently(cli):
+    assert "'b' is used and not 'a'" in cli("score", "s.jsonl", "--grader", "a", "--grader", "b").err
+    assert "'3' is used and not '2'" in cli("weights", "r", "--rule-options", "k=2", "--rule-options", "k=3").err
+    assert "is used" not in cli("score", "s.jsonl", "--grader", "a", "--grader", "a").err
+    assert "--data takes one source" in cli("train", "--data", "a.jsonl", "--data", "b.jsonl").err
+
+
+def test_control_characters_never_reach_a_progress_bar(monkeypatch, caplog):
+    screen = Console(file=io.StringIO(), force_terminal=True, color_system=None)
+    monkeypatch.setattr(progress, "console", screen)
+    with caplog.at_level(logging.INFO), progress.progress("a\x1b[31m", 1) as advance:
+        advance("")
+    assert "a\\x1b[31m" in screen.file.getvalue()

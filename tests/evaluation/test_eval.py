@@ -1,4 +1,3 @@
-import contextlib
 import json
 
 import pytest
@@ -69,8 +68,7 @@ def test_samples_that_a_grader_failed_on_are_graded_once_it_is_fixed(plan, tmp_p
     grader = tmp_path / "mine.py"
     plan["grader"] = f"{grader}:low"
     grader.write_text("def low(completion, gold): return int(completion[0]) < 4")
-    with contextlib.suppress(ValueError):
-        curverl.evaluate(plan)
+    curverl.evaluate(plan)
     assert None in [row["reward"] for row in read_lines(plan["out"] / "samples.jsonl")]
     grader.write_text("def low(completion, gold): return '0' <= completion[:1] < '4'")
     assert curverl.evaluate(plan) == curverl.evaluate(plan, out=tmp_path / "fresh")

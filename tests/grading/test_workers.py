@@ -8,7 +8,7 @@ import pytest
 from curverl import grade
 from curverl.grading.config import GraderSettings
 from curverl.grading.graders import Grader
-from tests.helpers import GRADERS
+from tests.helpers import GRADERS, start, wait_for, write_lines
 
 
 def grader(name="math", **settings):
@@ -33,7 +33,7 @@ def test_a_dead_worker_is_replaced_and_none_is_left():
     with grader() as judge:
         judge.submit(r"\boxed{\sqrt{4}}", "2").result()
         (worker,) = children() - others
-        worker.kill()
+        worker.children()[0].kill()
         assert judge.submit(r"\boxed{\sqrt{9}}", "3").result().reward == 1
     assert children() == others
 
@@ -87,7 +87,6 @@ def test_a_misbehaving_grader_gives_no_reward_and_says_why():
         "hang": "more than 1 s",
         "die": "died",
         "nan": "'nan'",
-        "two": "'2'",
         "text": "not a number",
         "raise": "KeyError",
     }
@@ -110,3 +109,32 @@ def test_a_grader_that_cannot_work_is_refused_at_once(name, message):
 def test_a_completion_past_the_limit_is_refused():
     with pytest.raises(ValueError, match="4,000,000"):
         grade("x" * 4_000_001, "1")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands orphans to a supervisor")
+@pytest.mark.parametrize("end", ["kill", "deadline", "crash"])
+def test_what_a_grader_starts_ends_with_it(tmp_path, end):
+    (tmp_path / "g.py").write_text(
+        "import os, pathlib, subprocess\n"
+        "def r(c, g):\n"
+        "    child = subprocess.Popen(['sleep', '100'], start_new_session=True)\n"
+        f"    pathlib.Path(r'{tmp_path}', f'{{child.pid}}.pid').touch()\n"
+        f"    {'os._exit(1)' if end == 'crash' else 'child.wait()'}\n"
+    )
+    samples = write_lines(tmp_path / "s.jsonl", [{"problem_id": 0, "gold": 1, "completion": "1"}])
+    seconds = 1 if end == "deadline" else 90
+    command = start("-m", "curverl", "score", samples, "--grader", f"{tmp_path}/g.py:r", "--grader-timeout", seconds)
+    if end == "kill":
+        wait_for(lambda: list(tmp_path.glob("*.pid")), command)
+        command.kill()
+    command.communicate(timeout=60)  # A child that lived on would hold its output open.
+    pids = [int(file.stem) for file in tmp_path.glob("*.pid")]
+    assert pids
+    assert not any(map(psutil.pid_exists, pids))
+
+
+def test_an_error_inside_the_maths_grader_is_a_logged_wrong_answer(monkeypatch, caplog):
+    monkeypatch.setattr("curverl.grading.graders.is_right", lambda *_: 1 / 0)
+    with grader() as judge:
+        verdict = judge.submit(r"\boxed{1}", "1").result()
+    assert (verdict.reward, "ZeroDivisionError" in verdict.failure, "counts as wrong" in caplog.text) == (0, True, True)

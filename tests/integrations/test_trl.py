@@ -1,4 +1,5 @@
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -93,3 +94,22 @@ def test_our_grader_is_a_reward_function(tiny_model, tmp_path):
     trainer = make(tiny_model, tmp_path, {"max_steps": 1}, reward=math_reward)
     trainer.train()
     assert trainer.state.log_history[0]["rewards/math_reward/mean"] == 0
+
+
+def test_several_rewards_past_one_are_pointed_to_their_weights(tiny_model, tmp_path):
+    rewards = [lambda completions, **_: [1.0] * len(completions)] * 2
+    with pytest.raises(ValueError, match=r"reward_weights.*binarize=True is wrong"):
+        make(tiny_model, tmp_path, reward=rewards).train()
+
+
+def test_a_users_grader_gets_the_datas_columns_and_any_gold(tmp_path):
+    (tmp_path / "g.py").write_text("def r(completion, gold, row):\n    return row == {'answer': gold}\n")
+    reward = make_reward(grader=f"{tmp_path}/g.py:r")
+    assert reward(["x"] * 3, answer=["12", [], None], environments=[threading.Lock()] * 3) == [1, 1, None]
+
+
+def test_a_tools_reply_is_not_the_answer():
+    def chat(said, replied):
+        return [{"role": "assistant", "content": said}, {"role": "tool", "content": replied}]
+
+    assert math_reward([chat(r"\boxed{7}", r"\boxed{12}"), chat(r"\boxed{12}", "ok")], answer=[12, 12]) == [0, 1]

@@ -1,5 +1,6 @@
 """The two promises: a release's interface keeps working, and what it stored keeps opening."""
 
+import hashlib
 import json
 import shutil
 import zlib
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import curverl
-from tests.helpers import flags, metrics, read_lines, weights
+from tests.helpers import flags, metrics, read_lines, weights, write_lines
 from tests.released import surface
 from tests.released.record import COMPARISON, ESTIMATORS, EVALUATION, RUNS, TRAIN, WRITTEN_IN
 
@@ -79,7 +80,7 @@ def assert_it_is_the_released_run(run, name):
 
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("place", ["in_place"])
+@pytest.mark.parametrize("place", ["in_place", "moved"])
 def test_a_released_run_goes_on_as_the_release_would_have(name, place, request):
     request.getfixturevalue(place)
     curverl.train(TRAIN | RUNS[name], steps=3, out=name)
@@ -97,11 +98,11 @@ def test_a_released_config_is_still_a_recipe():
     assert_it_is_the_released_run(curverl.train("lora/config.toml", steps=4, out="fresh"), "lora")
 
 
-@pytest.mark.parametrize("place", ["in_place"])
+@pytest.mark.parametrize("place", ["in_place", "moved"])
 def test_a_released_evaluation_is_scored_and_goes_on(place, request, cli):
     home = request.getfixturevalue(place)
     stored, samples = json.loads((home / "evaluation/eval.json").read_text()), sorted(home.glob("evaluation/samples*"))
-    for how in [["--grader", EVALUATION["grader"]]]:
+    for how in ["--stored-rewards"], ["--grader", EVALUATION["grader"]]:
         assert json.loads(cli("score", "evaluation", "--json", *how).out) == stored
     assert curverl.evaluate(EVALUATION, samples=2, out="evaluation") == stored
     more = curverl.evaluate(EVALUATION, samples=4, out="evaluation")
@@ -132,3 +133,30 @@ def test_a_released_estimator_state_gives_the_released_advantages(name):
     stored, estimator = json.loads((V1 / "estimators.json").read_text())[name], curverl.Estimator(**ESTIMATORS[name])
     estimator.load_state_dict(stored["state"])
     np.testing.assert_allclose(estimator.step(stored["rewards"]), stored["advantages"], atol=1e-12)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_released_run_still_refuses_other_data_and_another_model(in_place):
+    with pytest.raises(ValueError, match="--model was"):
+        curverl.train(TRAIN | RUNS["lora"], steps=3, out="lora", model="full/model")
+    (in_place / "problems.jsonl").write_text((in_place / "problems.jsonl").read_text().replace("+1", "+2"))
+    with pytest.raises(ValueError, match="--data was"):
+        curverl.train(TRAIN | RUNS["lora"], steps=3, out="lora")
+
+
+@pytest.mark.usefixtures("no_report")
+def test_released_folders_whose_data_are_now_read_otherwise_warn_and_go_on(in_place, caplog):
+    """The release flattened a nested gold, so to it this file is the same."""
+    rows = [row | {"answer": [[row["answer"]]]} for row in read_lines("problems.jsonl")]
+    write_lines("problems.jsonl", rows)
+    for folder, limit in ("sampling", None), ("evaluation", 3):
+        digest = hashlib.sha256(
+            "".join(json.dumps([r["problem"], [str(n)]]) for n, r in enumerate(rows[:limit])).encode()
+        )
+        manifest, known = json.loads(Path(folder, "manifest.json").read_text()), digest.hexdigest()[:12]
+        data = manifest["data"] | {"problems": f"3 problems, {known}"} if limit else f"10 problems, {known}"
+        Path(folder, "manifest.json").write_text(json.dumps(manifest | {"data": data}))
+    assert len(metrics(curverl.train(TRAIN | RUNS["sampling"], steps=3, out="sampling"))) == 3
+    curverl.evaluate(EVALUATION, samples=2, out="evaluation")
+    assert caplog.text.count("is read otherwise") == 2
+    assert read_lines("evaluation/samples-problems.jsonl")[0]["gold"] in ([[0]], [[1]], [[2]])

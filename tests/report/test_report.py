@@ -79,3 +79,13 @@ def test_a_run_still_going_has_a_report(run, cli, tmp_path, rows):
 def test_only_our_folders_and_html_names_are_taken(run, cli, tmp_path):
     assert "not a run or evaluation folder" in cli("report", tmp_path, "--out", tmp_path / "r.html").err
     assert ".html" in cli("report", run, "--out", run / "metrics.jsonl").err
+
+
+def test_control_characters_are_shown_escaped_in_every_file(run, cli, tmp_path):
+    copy = shutil.copytree(run / "after", tmp_path / "a\x1b[31m\x9b")
+    for file in copy.glob("*.jsonl"):
+        file.write_text(file.read_text().replace("=a_b", "b\\u001b[0m"))
+    assert cli("report", copy, "--out", tmp_path / "out/r.html", "--export", tmp_path / "out").code == 0
+    texts = {file.name: file.read_text() for file in (tmp_path / "out").iterdir()}
+    assert [name for name, text in texts.items() if "\x1b" in text or "\x9b" in text] == []
+    assert all(name in texts[file] for file in ("r.html", "results.csv") for name in ("a\\x1b[31m", "b\\x1b[0m"))

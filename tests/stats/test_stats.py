@@ -66,3 +66,9 @@ def test_one_seed_gives_students_interval():
 
 def test_paired_intervals_count_the_noise_of_seeds():
     assert paired_coverage(seeds=5, seed_noise=0.05, trials=400) >= 0.91
+
+
+@pytest.mark.parametrize("difference", [0, 0.5, 1])
+def test_equal_differences_still_leave_room_for_problems_unseen(difference):
+    few, many = (paired_mean([np.full((2, problems), difference)]) for problems in (10, 1000))
+    assert few["low"] < many["low"] < difference <= many["high"] <= few["high"] <= 1

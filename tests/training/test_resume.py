@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import tomllib
+from pathlib import Path
 
 import psutil
 import pytest
@@ -118,8 +119,17 @@ def test_a_non_finite_gradient_never_reaches_the_weights(recipe, monkeypatch):
     with pytest.raises(ValueError, match="not finite for 3 steps"):
         curverl.train(recipe, steps=9, save_every=1, keep_checkpoints=1)
     assert [row["grad_norm"] is None for row in metrics(run)] == [False, False, True, True, True]
-    weights = (run / "model/model.safetensors").read_bytes()
-    assert (Run(run).at("checkpoints", Run(run).newest_intact()) / "model.safetensors").read_bytes() == weights
+    assert Run(run).steps_in("checkpoints") == [2]
+
+
+@pytest.mark.parametrize("steps", [5, 8])
+def test_a_run_that_diverges_keeps_its_last_good_checkpoint(recipe, steps):
+    with pytest.raises(ValueError, match=r"not finite.*none of them was saved"):
+        curverl.train(recipe, lr=1e10, save_every=1, steps=steps)
+    run = Run(Path(recipe["out"]))
+    good = [row["step"] for row in run.metrics() if None not in (row["grad_norm"], row["entropy"])]
+    assert run.steps_in("checkpoints") == good[-2:]
+    assert not (run.path / "model").exists()
 
 
 def test_old_checkpoints_are_pruned_but_kept_models_stay(recipe):

@@ -244,3 +244,11 @@ def test_remote_code_runs_only_on_a_flag(recipe, cli, tmp_path):
     (folder / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     assert "--trust-remote-code" in cli("train", *flags(recipe | {"model": folder})).err
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_failed_grading_can_be_made_a_wrong_answer(recipe):
+    rows = metrics(
+        curverl.train(recipe, grader=f"{GRADERS}:fails_on_nine", prompts=10, grader_failures="zero", steps=1)
+    )
+    assert 1 > rows[0]["reward"] == pytest.approx(1 - rows[0]["grader_failures"] / 80)
+    assert rows[0]["grad_norm"] > 0

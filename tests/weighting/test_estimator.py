@@ -168,3 +168,7 @@ def test_state_of_version_one_loads():
         {"version": 1, "rule": "curverl", "reference": "histogram", "window": 2, "memory": [[0.25], [0.5, 0.5]]}
     )
     assert estimator.preview(of_counts(4)).weights == pytest.approx([2 / 3])
+
+
+def test_rewards_that_miss_one_by_rounding_are_passes():
+    assert Estimator().preview([[0.7 + 0.2 + 0.1, 0.2 + 0.4 + 0.3 + 0.1], [1, -1e-17]]).rates.tolist() == [1, 0.5]

@@ -74,3 +74,27 @@ def test_weights_refuses_percentages(cli, tmp_path):
 def test_doctor_checks_what_is_installed(cli):
     code, out, _ = cli("doctor")
     assert (code, "supported; CurveRLTrainer imports" in out) == (0, True)
+
+
+def test_compare_says_when_nothing_was_learnt(recipe, cli, no_report, monkeypatch):
+    monkeypatch.setattr("curverl.workflows.compare.write_report", lambda *_: None)
+    recipe |= {"steps": 1, "eval_data": "arithmetic-test", "eval_limit": 4, "grader": f"{GRADERS}:never"}
+    _, out, err = cli("compare", *flags(recipe), "--rules", "curverl,grpo", "--seeds", 2)
+    assert ("grpo learnt nothing in 2 of its 2" in err, "are identical" in err) == (True, True)
+    assert "+0.0 to +0.0" not in out
+
+
+@pytest.mark.parametrize(
+    ("versions", "code", "said"),
+    [
+        ({"verl": "0.9.1", "trl": "0.27.0"}, 0, "note"),
+        ({"verl": "0.8.0", "trl": "1.20.0"}, 1, "0.8.0, not supported; install verl 0.9.x\n"),
+    ],
+)
+def test_doctor_asks_only_for_what_would_help(cli, monkeypatch, versions, code, said):
+    for module in "workflows.doctor", "integrations":
+        monkeypatch.setattr(f"curverl.{module}.version", lambda name: versions.get(name, "1"))
+    for check in "_TORCH", "_TRL", "_VERL":
+        monkeypatch.setattr(f"curverl.workflows.doctor.{check}", "print('works')")
+    result = cli("doctor")
+    assert (result.code, said in result.out) == (code, True)

@@ -2,18 +2,23 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Collection
 from typing import Any, NoReturn, get_origin
 
 from pydantic.fields import FieldInfo
 
-from curverl.errors import UserError, suggest
+from curverl.errors import UserError, excerpt, suggest
 from curverl.settings import Settings, flag
+
+log = logging.getLogger(__name__)
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+        self.register("action", None, _OneValue)
+        self.given: dict[str, list[object]] = {}  # the values of each one-value flag, in order
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
@@ -24,6 +29,13 @@ class Parser(argparse.ArgumentParser):
             name, flags = unknown[0].partition("=")[0], self._option_string_actions
             hint = suggest(name, flags) if name.startswith("--") else ""
             self.error(f"unexpected {name}" + (f"; {hint}" if hint.startswith("did") else ""))
+        for name, given in self.given.items():
+            if dropped := [value for value in given if value != given[-1]]:
+                if name == "--data":
+                    self.error("--data takes one source here; to use several files, put them in one folder")
+                log.warning(
+                    "%s takes one value, so %s is used and not %s", name, *map(excerpt, (given[-1], dropped[0]))
+                )
         return vars(values)
 
     def add_settings(self, settings: type[Settings], prefix: str = "", leave_out: Collection[str] = ()) -> None:
@@ -47,6 +59,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, help=text, **options)
 
 
+class _OneValue(argparse.Action):
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: object, option_string: str | None = None
+    ) -> None:
+        parser.given.setdefault(option_string or self.dest, []).append(values)
+        setattr(namespace, self.dest, values)
+
+
 class _Pairs(argparse.Action):
     """`a=1,b=x`, repeatable. A value is JSON if it can be, and otherwise text."""
 
@@ -58,6 +78,7 @@ class _Pairs(argparse.Action):
             key, equals, text = (part.strip() for part in pair.partition("="))
             if not equals:
                 parser.error(f"{option_string} takes KEY=VALUE, not {pair!r}")
+            parser.given.setdefault(f"{option_string} {key}", []).append(text)
             try:
                 pairs[key] = json.loads(
                     text.lower() if text in ("True", "False") else "0" + text if text.startswith(".") else text

@@ -59,6 +59,6 @@ def doctor(parser: Parser, arguments: list[str]) -> int:
     parser.parse(arguments)
     from curverl.workflows.doctor import examine
 
-    findings = list(examine())
-    printing.table([[f.subject, "PROBLEM" if f.is_problem else "ok", f.text] for f in findings], 3)
-    return int(any(finding.is_problem for finding in findings))
+    findings = examine()
+    printing.table([[f.subject, f.status, f.text] for f in findings], 3)
+    return int(any(finding.status == "PROBLEM" for finding in findings))

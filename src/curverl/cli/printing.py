@@ -2,23 +2,16 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from curverl.errors import harmless
 from curverl.progress import console
-
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
-
-
-def harmless(text: str) -> str:
-    """Control characters are shown, so that text from a file cannot steer the terminal."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str = "") -> None:

@@ -15,7 +15,18 @@ class FigureSettings(Settings):
     """Sizes of majority votes, beside that of all samples."""
 
 
-class ScoreSettings(GraderSettings, FigureSettings):
+class SampleColumns(Settings):
+    id_column: str | None = None
+    """The column that tells problems apart. Default: found by name."""
+    gold_column: str | None = None
+    """The column of the right answer; a.b reaches inside a column. Default: found by name."""
+    completion_column: str | None = None
+    """The column of the completion, or of a list of them. Default: found by name."""
+
+
+class ScoreSettings(GraderSettings, SampleColumns, FigureSettings):
+    raw_gold: bool = False
+    """Read no gold as maths: your grader takes any, and a problem's samples must have the very same."""
     stored_rewards: bool = False
     """Take each sample's `reward` as it stands, and do not grade."""
 

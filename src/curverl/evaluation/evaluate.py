@@ -1,5 +1,6 @@
 """`curverl eval`."""
 
+import logging
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,8 @@ from curverl.runs.run import Run
 
 if TYPE_CHECKING:
     from curverl.engine.engine import Engine
+
+log = logging.getLogger(__name__)
 
 # A model from a run folder is asked and graded as it was in training, unless told otherwise.
 _INHERITED = (*PromptSettings.model_fields, "max_new_tokens")
@@ -36,8 +39,12 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
         path, step = run.newest_model()
         weights, trained = str(path), run.config()
         inherited = {key: trained[key] for key in _INHERITED if key in trained}
-        if not usercode.is_reference(trained["grader"]):  # A folder never names the code that is run.
-            inherited["grader"] = trained["grader"]
+        if not usercode.is_reference(used := trained.get("grader", "math")):
+            inherited["grader"] = used
+        elif "grader" in config.model_fields_set:
+            inherited["raw_gold"] = trained.get("raw_gold", False) and usercode.is_reference(config.grader)
+        else:  # A folder never names the code that is run.
+            log.warning("%s was trained with --grader %s, but is graded by math unless you name it", run.path, used)
         config = EvalConfig.load(inherited | config.model_dump(exclude_unset=True))
 
     from curverl.engine import hardware

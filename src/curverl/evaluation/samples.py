@@ -1,56 +1,129 @@
 """Reading files of samples, from any source."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from curverl.errors import UserError, excerpt
+from curverl.evaluation.config import SampleColumns
 from curverl.grading.graders import MAX_COMPLETION_CHARACTERS
 from curverl.jsonl import Row
+from curverl.problems.columns import lookup
 from curverl.problems.tables import column_key, read_file
+from curverl.runs import formats
 from curverl.runs.evaluation import Evaluation
 
-_REQUIRED = ("problem_id", "gold", "completion")
+log = logging.getLogger(__name__)
+
+_USUAL = {
+    "id": ("problem_id", "question_id", "task_id", "doc_id", "unique_id", "problem", "question", "prompt", "idx", "id"),
+    "gold": ("gold", "gt", "ground_truth", "gold_answer", "reward_model.ground_truth", "target", "answer"),
+    "completion": tuple(word + s for word in ("completion", "response", "generation", "output") for s in ("", "s")),
+}
+# Beside a list of completions, these hold a value for each.
+_OF_A_SAMPLE = ("sample", "reward", "truncated", "timed_out", "failure")
 
 
 class Sample(NamedTuple):
+    file: Path
     where: str
     benchmark: str
     problem_id: str
     gold: Any
     completion: str
-    row: Row
+    row: Row  # its line
+    data_row: Row | None = None  # the problem's, where that is another
+
+    def says(self, key: str) -> bool:
+        return str(self.row.get(key)).lower() in ("true", "1")
 
 
-def _is_header(cells: Sequence[str]) -> bool:
-    return set(_REQUIRED) <= set(map(column_key, cells))
+def read_samples(files: Sequence[Path], columns: SampleColumns | None = None) -> Iterator[Sample]:
+    """A row holds one completion or a list of them. Its benchmark is its `benchmark`, or else its file's name."""
+    columns = columns or SampleColumns()
+    wanted = {what: (given,) if (given := getattr(columns, f"{what}_column")) else _USUAL[what] for what in _USUAL}
+    for file in files:
+        chosen: dict[str, str | None] = {}
+        is_ours = Evaluation(file.parent).kind == "evaluation"
+        for number, (place, row) in enumerate(read_file(file, partial(_is_header, wanted), growing=True)):
+            where = f"{file}, {place}"
+            if is_ours:
+                row = formats.migrated("evaluation", "samples", row)
+            elif not all(map(_is_plain, row)):
+                row = row | {column_key(key): value for key, value in row.items()}
+            chosen = chosen or _choose(row, wanted, where)
+            cells = {what: _cell(row, name, where) if name else number for what, name in chosen.items()}
+            if not isinstance(cells["id"], str | int | float) or cells["id"] == "":
+                raise UserError(f"{where}: {chosen['id']} must be text or a number, not {excerpt(cells['id'])}")
+            problem = str(row.get("benchmark") or file.stem), _identity(cells["id"]), cells["gold"]
+            for completion, own in _unpacked(cells["completion"], row, where):
+                yield Sample(file, where, *problem, _checked(completion, where), own)
 
 
-def read_samples(paths: Sequence[Path]) -> Iterator[Sample]:
-    """A folder stands for its `samples*.jsonl`. A row's benchmark is its `benchmark`, or else its file's name."""
-    found = [file for path in paths for file in (Evaluation(path).samples_files() if path.is_dir() else [path])]
-    for path in {file.resolve(): file for file in found}.values():
-        for place, row in read_file(path, _is_header, growing=True):
-            where = f"{path}, {place}"
-            if not ("problem_id" in row and "gold" in row and "completion" in row):
-                row = {column_key(key): value for key, value in row.items()}
-                if missing := [key for key in _REQUIRED if key not in row]:
-                    found_keys = ", ".join(excerpt(key, 30) for key in list(row)[:12])
-                    raise UserError(
-                        f"{where}: no {missing[0]!r}; a sample needs {', '.join(_REQUIRED)}, "
-                        f"and this has {found_keys or 'nothing'}"
-                    )
-            problem_id, completion = row["problem_id"], row["completion"]
-            if not isinstance(problem_id, str | int | float) or problem_id == "":
-                raise UserError(f"{where}: problem_id must be text or a number, not {excerpt(problem_id)}")
-            if not isinstance(completion, str):
-                raise UserError(
-                    f'{where}: completion must be text, not {excerpt(completion)}; write "" for a sample with no answer'
-                )
-            if len(completion) > MAX_COMPLETION_CHARACTERS:
-                raise UserError(
-                    f"{where}: the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters"
-                )
-            yield Sample(
-                where, str(row.get("benchmark") or path.stem), str(problem_id).strip(), row["gold"], completion, row
-            )
+@lru_cache(1024)
+def _is_plain(name: str) -> bool:
+    return name == column_key(name)
+
+
+def _is_header(wanted: dict[str, tuple[str, ...]], cells: Sequence[str]) -> bool:
+    keys = set(map(column_key, cells))
+    return not any(keys.isdisjoint(map(column_key, wanted[what])) for what in ("gold", "completion"))
+
+
+def _choose(row: Row, wanted: dict[str, tuple[str, ...]], where: str) -> dict[str, str | None]:
+    """The columns, from a file's first row. A row with a list of completions is one problem, and needs no id."""
+
+    def first(names: Sequence[str]) -> str | None:
+        return next((name for name in names if name in row or lookup(row, name) is not None), None)
+
+    chosen = {what: first(names) for what, names in wanted.items()}
+    needed = set(wanted)
+    if wanted["id"] is _USUAL["id"] and isinstance(lookup(row, chosen["completion"] or ""), list):
+        chosen["id"] = first([name for name in wanted["id"] if name.endswith(("id", "idx"))])
+        needed.remove("id")
+    elif isinstance(lookup(row, chosen["id"] or ""), list):  # a chat
+        chosen["id"] = first([name for name in wanted["id"] if not isinstance(lookup(row, name), list)])
+    if missing := [what for what in wanted if what in needed and not chosen[what]]:
+        raise UserError(
+            f"{where}: no {' and no '.join(repr(wanted[what][0]) for what in missing)}. Its columns are "
+            f"{', '.join(excerpt(key, 30) for key in list(row)[:30]) or 'none'}; "
+            f"choose with {' and '.join(f'--{what}-column' for what in missing)}"
+        )
+    if any(name not in (None, wanted[what][0]) for what, name in chosen.items()):
+        log.info("%s: %s", where.rpartition(", ")[0], ", ".join(f"{k} from {v}" for k, v in chosen.items() if v))
+    return chosen
+
+
+def _cell(row: Row, name: str, where: str) -> Any:
+    if (value := row[name] if name in row else lookup(row, name)) is None and name not in row:
+        raise UserError(f"{where}: no {name!r}, which the file's first row has; fill it in, or remove the row")
+    return value
+
+
+def _identity(value: str | float) -> str:
+    """A table with gaps turns the id 7 into 7.0."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def _unpacked(completions: object, row: Row, where: str) -> list[tuple[object, Row]]:
+    if not isinstance(completions, list):
+        return [(completions, row)]
+    if not completions:
+        raise UserError(f"{where}: the list of completions is empty; fill it in, or remove the row")
+    lists = {key: row[key] for key in _OF_A_SAMPLE if isinstance(row.get(key), list)}
+    if any(len(values) != len(completions) for values in lists.values()):
+        raise UserError(f"{where}: {' and '.join(lists)} must have a value for each of {len(completions)} completions")
+    rest = {key: value for key, value in row.items() if key != "sample"}
+    return [(text, rest | {key: values[i] for key, values in lists.items()}) for i, text in enumerate(completions)]
+
+
+def _checked(completion: object, where: str) -> str:
+    if not isinstance(completion, str):
+        raise UserError(
+            f'{where}: completion must be text, not {excerpt(completion)}; write "" for a sample with no answer'
+        )
+    if len(completion) > MAX_COMPLETION_CHARACTERS:
+        raise UserError(f"{where}: the completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters")
+    return completion

@@ -1,7 +1,11 @@
+from typing import Literal
+
 from pydantic import Field, field_validator
 
 from curverl import usercode
 from curverl.settings import Settings
+
+OnFailure = Literal["leave-out", "zero"]
 
 
 class GraderSettings(Settings):
@@ -11,6 +15,8 @@ class GraderSettings(Settings):
     """Seconds for one answer. Default: 5 for math, otherwise 30."""
     grader_workers: int | None = Field(None, ge=1, le=1024)
     """Grading processes. Default: one a core, up to 8."""
+    grader_failures: OnFailure = "zero"
+    """What becomes of a sample on which your grader raises, hangs or returns no number."""
 
     @field_validator("grader")
     @classmethod

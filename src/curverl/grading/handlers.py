@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from typing import Any
+import math
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
@@ -39,21 +39,22 @@ def math_verify() -> Handler:
     return handle
 
 
-def users_function(spec: str) -> Handler:
-    function = usercode.load(spec)
-    try:
-        signature = inspect.signature(function)
-        named = [name for name in _EXTRAS if name in signature.parameters]
-        signature.bind("", "", **dict.fromkeys(named))
-    except TypeError:
-        raise UserError(
-            f"--grader {spec} must be a function(completion, gold), which may also name {', '.join(_EXTRAS)}"
-        ) from None
+class UsersFunction:
+    """Calls a user's `function(completion, gold)`. `reads` holds the extras that it names."""
 
-    def handle(completion: str, gold: Any, extras: dict[str, Any]) -> float:
-        result = function(completion, gold, **{name: extras[name] for name in named})
-        if not hasattr(result, "__float__") or not 0 <= float(result) <= 1:
-            raise UserError(f"it returned {excerpt(result)}, which is not a number in [0, 1]")
+    def __init__(self, spec: str) -> None:
+        self._function = usercode.load(spec)
+        try:
+            signature = inspect.signature(self._function)
+            self.reads = tuple(name for name in _EXTRAS if name in signature.parameters)
+            signature.bind("", "", **dict.fromkeys(self.reads))
+        except TypeError:
+            raise UserError(
+                f"--grader {spec} must be a function(completion, gold), which may also name {', '.join(_EXTRAS)}"
+            ) from None
+
+    def __call__(self, completion: str, gold: object, extras: dict[str, object]) -> float:
+        result = self._function(completion, gold, **extras)
+        if not hasattr(result, "__float__") or math.isnan(result):
+            raise UserError(f"it returned {excerpt(result)}, which is not a number")
         return float(result)
-
-    return handle

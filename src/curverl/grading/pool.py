@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from curverl.errors import UserError
 
 _START_SECONDS = 300
+_END_SECONDS = 10
 
 
 class Outcome(NamedTuple):
@@ -26,16 +27,18 @@ class Outcome(NamedTuple):
 
 class _Worker:
     def __init__(self) -> None:
+        self.reads: tuple[str, ...] = ()
         self.connection, far_end = Pipe()
         path = os.pathsep.join(entry for entry in sys.path if entry)
         with far_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "curverl.grading.worker", str(far_end.fileno())],
                 pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # It closes when we die, however we do.
+                bufsize=0,
                 stdout=2,  # What a grader prints is not a result.
                 env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the parent, and a kill reaches the grader's children.
+                start_new_session=True,  # Ctrl-C is for the parent.
             )
         self.kill = weakref.finalize(self, _kill, self.process, os.getpid())
 
@@ -47,7 +50,10 @@ class _Worker:
 
 
 def _kill(process: "subprocess.Popen[bytes]", owner: int) -> None:
-    if os.getpid() == owner:
+    if os.getpid() == owner and process.stdin:
+        with process.stdin, suppress(BrokenPipeError, subprocess.TimeoutExpired):
+            process.stdin.write(b".")  # Closing is not enough where a fork of ours holds the pipe too.
+            process.wait(_END_SECONDS)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
@@ -57,16 +63,17 @@ class Pool:
     """Calls `factory(*arguments)(*call)` in a worker. Safe from any thread; workers start when first needed."""
 
     def __init__(self, factory: str, arguments: tuple[Any, ...], deadline: float, size: int) -> None:
-        self._setup, self._deadline = (factory, arguments, deadline), deadline
+        self._setup, self._deadline = (factory, arguments), deadline
         self._places = threading.Semaphore(size)
         self._idle: list[_Worker] = []
         self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._closed = False
 
-    def warm(self) -> None:
-        """Start one worker, so that a handler that cannot load is reported now."""
-        self._idle.append(self._start())
+    def warm(self) -> tuple[str, ...]:
+        """Start one worker, so that a handler that cannot load is reported now. Returns the handler's `reads`."""
+        self._idle.append(worker := self._start())
+        return worker.reads
 
     def call(self, *call: Any) -> Outcome:
         """The deadline runs from when a started worker receives the call."""
@@ -101,10 +108,11 @@ class Pool:
             worker = _Worker()
             self._all.add(worker)
         try:
-            status, problem = worker.ask(self._setup, _START_SECONDS)
+            status, said = worker.ask(self._setup, _START_SECONDS)
         except (EOFError, ConnectionError):
-            status, problem = "failed", "its process died"
+            status, said = "failed", "its process died"
         if status != "ok":
             worker.kill()
-            raise UserError(f"the grader did not start: {problem}")
+            raise UserError(f"the grader did not start: {said}")
+        worker.reads = said
         return worker

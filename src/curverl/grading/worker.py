@@ -1,9 +1,11 @@
-"""The process at the far end of a `Pool`: it answers one call at a time."""
+"""The process at the far end of a `Pool`: it answers one call at a time, under a supervisor."""
 
-import faulthandler
+import ctypes
 import os
 import resource
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,6 +18,7 @@ from curverl.errors import UserError, describe
 from curverl.grading.math.answers import TooCostly
 
 MEMORY_BYTES = 1 << 30
+_PR_SET_CHILD_SUBREAPER = 36
 
 Handler = Callable[..., Any]
 
@@ -37,19 +40,43 @@ def _attempt(function: Handler, *arguments: Any) -> tuple[str, Any]:
 
 
 def serve(connection: Connection) -> None:
-    factory, arguments, deadline = connection.recv()
+    factory, arguments = connection.recv()
     status, handler = _attempt(resolve_name(factory), *arguments)
-    connection.send((status, None if status == "ok" else handler))
-    with open(os.devnull, "w") as nowhere:
-        while status == "ok":
-            call = connection.recv()
-            # The pool kills an overdue worker. If the pool itself was killed, this does.
-            faulthandler.dump_traceback_later(deadline + 2, exit=True, file=nowhere)
-            outcome = _attempt(handler, *call)
-            faulthandler.cancel_dump_traceback_later()
-            connection.send(outcome)
+    connection.send((status, getattr(handler, "reads", ()) if status == "ok" else handler))
+    while status == "ok":
+        connection.send(_attempt(handler, *connection.recv()))
+
+
+def supervise(worker: int) -> None:
+    """Once the worker ends, or the pool writes to or closes our input, end all that the worker started."""
+
+    def watch_the_pool() -> None:
+        os.read(0, 1)
+        with suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGKILL)
+
+    threading.Thread(target=watch_the_pool, daemon=True).start()
+    while os.wait()[0] != worker:
+        pass
+    with suppress(ChildProcessError):
+        while True:
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    process.kill()
+            os.wait()
+
+
+def main(descriptor: int) -> None:
+    if sys.platform == "linux":  # Orphans then become our children, also those in sessions of their own.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if worker := os.fork():
+        os.close(descriptor)
+        supervise(worker)
+        os.killpg(0, signal.SIGKILL)  # Where orphans do not come to us, those of our group still end.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(descriptor))
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+    main(int(sys.argv[1]))

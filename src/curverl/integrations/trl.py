@@ -7,10 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from trl import GRPOTrainer
 
-from curverl import files
+from curverl import files, usercode
 from curverl.errors import UserError
 from curverl.grading.config import GraderSettings
 from curverl.grading.golds import alternatives
@@ -24,6 +23,11 @@ __all__ = ["CurveRLTrainer", "make_reward", "math_reward"]
 log = logging.getLogger(__name__)
 
 _GOLD_COLUMNS = ("gold", "answer", "ground_truth", "reward_model", "solution")
+_NOT_COLUMNS = ("completion_ids", "environments")
+_SEVERAL_REWARDS = (
+    "several rewards are added up, so let reward_weights add up to 1. "
+    "binarize=True is wrong with a format reward, since a wrong answer in the right format would pass"
+)
 
 
 class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
@@ -36,6 +40,8 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
         if config := signature.bind(self, *args, **kwargs).arguments.get("args"):
             _check(config, rule, self.estimator)
         super().__init__(*args, **kwargs)
+        if options.get("binarize") and len(self.reward_funcs) > 1:
+            log.warning("curverl: %s", _SEVERAL_REWARDS)
         self._window_before = self.estimator.state_dict()
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,17 +67,15 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
         size = self.num_generations if is_training else self.num_generations_eval
         scored = ~self._all_rewards.isnan().all(1).view(-1, size)
         rewards = (self._all_rewards * self.reward_weights.to(self._all_rewards)).nansum(1).view(-1, size)
-        rewards = torch.where((rewards - 1).abs() < 1e-6, 1, rewards)  # Weights that add up to 1 may round past it.
         try:
             if not is_training:
                 return self.estimator.preview(rewards, mask=scored)
             self._window_before = self.estimator.state_dict()
             return self.estimator._advance(rewards, mask=scored)
         except UserError as error:
-            several = len(self.reward_funcs) > 1 and "[0, 1]" in str(error)
-            raise UserError(
-                f"{error}{'. Several rewards are added up, so let reward_weights add up to 1' * several}"
-            ) from None
+            if len(self.reward_funcs) == 1 or "[0, 1]" not in str(error):
+                raise
+            raise UserError(f"{str(error).partition(';')[0]}; {_SEVERAL_REWARDS}") from None
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:
@@ -106,32 +110,40 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
 
     def curverl_reward(completions: list[Any], prompts: list[Any] | None = None, **columns: Any) -> list[float | None]:
         wanted = [gold_column] if gold_column else _GOLD_COLUMNS
-        rows = {name: cells for name, cells in columns.items() if isinstance(cells, list) and name != "completion_ids"}
+        rows = {name: cells for name, cells in columns.items() if isinstance(cells, list) and name not in _NOT_COLUMNS}
         if (column := next((name for name in wanted if name in rows), None)) is None:
             raise UserError(
                 f"the data set has no column {' or '.join(wanted)}, but {', '.join(rows) or 'none'}; "
                 "use make_reward(gold_column=...)"
             )
         golds = [cell["ground_truth"] for cell in rows[column]] if column == "reward_model" else rows[column]
-        problems = map(_last_text, prompts or [""] * len(golds))
+        problems = [_last_text(prompt, "user") for prompt in prompts or [""] * len(golds)]
         asked = [
             judge.submit(
-                _last_text(completion), gold, problem=problem, row={name: cells[i] for name, cells in rows.items()}
+                _last_text(completion, "assistant"),
+                gold,
+                problem=problem,
+                row={name: cells[i] for name, cells in rows.items()},
             )
             for i, (completion, gold, problem) in enumerate(zip(completions, golds, problems, strict=True))
         ]
         verdicts = [verdict.result() for verdict in asked]
-        if failed := [(gold, v.failure) for gold, v in zip(golds, verdicts, strict=True) if v.failure]:
+        if failed := [(gold, v.failure) for gold, v in zip(golds, verdicts, strict=True) if v.reward is None]:
             log.warning(
                 "The grader failed on %d completions, which are left out. With the gold %r, %s", len(failed), *failed[0]
             )
-        return [verdict.reward if alternatives(gold) else None for gold, verdict in zip(golds, verdicts, strict=True)]
+        has_gold = (lambda gold: gold not in (None, "")) if usercode.is_reference(grader) else alternatives
+        return [verdict.reward if has_gold(gold) else None for gold, verdict in zip(golds, verdicts, strict=True)]
 
     return curverl_reward
 
 
-def _last_text(text_or_chat: Any) -> str:
-    return text_or_chat if isinstance(text_or_chat, str) else str(text_or_chat[-1].get("content") or "")
+def _last_text(text_or_chat: str | list[dict[str, Any]], role: str) -> str:
+    """What that role said last. A tool's reply is neither the problem nor the answer."""
+    if isinstance(text_or_chat, str):
+        return text_or_chat
+    content = next((m.get("content") for m in reversed(text_or_chat) if m.get("role", role) == role), None) or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 def math_reward(completions: list[Any], **columns: Any) -> list[float | None]:

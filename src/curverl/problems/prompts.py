@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from curverl.errors import UserError, describe, excerpt
+from curverl.grading.boxes import OPEN_THOUGHT
 from curverl.problems.chats import Chat, is_templated
 from curverl.problems.config import INSTRUCTION, PromptSettings
 from curverl.problems.dataset import Dataset, Problem
@@ -25,6 +26,7 @@ _ASK = "--instruction 'Put your final answer within \\boxed{}.'"
 class Prompt:
     problem: Problem
     tokens: list[int]
+    opens_thought: bool = False  # The chat template began a thought, which the completion must close.
 
 
 def _is_ready(problem: Problem) -> bool:
@@ -145,8 +147,12 @@ def fit_prompts(
     prompts = []
     for start in range(0, len(problems), _BATCH):
         batch = problems[start : start + _BATCH]
-        encoded = _encode([render(problem, settings, tokenizer) for problem in batch], tokenizer)
-        prompts += [Prompt(problem, ids) for problem, ids in zip(batch, encoded, strict=True) if 0 < len(ids) <= limit]
+        texts = [render(problem, settings, tokenizer) for problem in batch]
+        prompts += [
+            Prompt(problem, ids, text.removesuffix(settings.response_prefix).rstrip().endswith(OPEN_THOUGHT))
+            for problem, text, ids in zip(batch, texts, _encode(texts, tokenizer), strict=True)
+            if 0 < len(ids) <= limit
+        ]
     if not prompts:
         raise UserError(f"{dataset.source}: every prompt is longer than {limit} tokens ({cause}); {fix}")
     if dropped := len(dataset.problems) - len(prompts):

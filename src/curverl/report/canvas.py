@@ -10,6 +10,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from curverl.errors import harmless
+
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555", "#999933")
 _STYLE = {
@@ -33,7 +35,7 @@ def colour(number: int) -> str:
 
 def short(label: str) -> str:
     """Matplotlib hides a legend entry that starts with an underscore, and XML holds no control characters."""
-    label = re.sub(r"[\x00-\x1f\ud800-\udfff]", " ", label if len(label) <= 32 else f"{label[:14]}…{label[-17:]}")
+    label = harmless(re.sub(r"\s", " ", label if len(label) <= 32 else f"{label[:14]}…{label[-17:]}"))
     return " " + label if label.startswith("_") else label
 
 

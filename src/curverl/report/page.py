@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from curverl import files
-from curverl.errors import UserError
+from curverl.errors import UserError, harmless
 from curverl.report.score_charts import score_charts
 from curverl.report.sources import read_sources
 from curverl.report.tables import Results, percent
@@ -52,7 +52,7 @@ def write_report(folders: Sequence[Path], out: Path, export: Path | None = None)
     )
     environment.filters |= {"percent": percent, "data_url": _data_url, "abridged": _abridged}
     page = environment.get_template("page.html").render(sources=sources, results=results, tables=tables, charts=charts)
-    files.write_text(out, page)
+    files.write_text(out, harmless(page.replace("\r\n", "\n")))
     if export:
         for name, text in (
             tables | {f"{chart.name}.svg": chart.svg for group in charts.values() for chart in group}

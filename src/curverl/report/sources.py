@@ -26,6 +26,7 @@ class Scored:
     summary: dict[str, Any]
     examples: list[Row]
     dropped: int
+    grader_failures: int
 
 
 @dataclass(frozen=True)
@@ -67,16 +68,16 @@ def _members(path: Path) -> list[Path]:
 
 
 def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
-    config, metrics, evaluations = run.config(), run.rows("metrics.jsonl"), []
+    config, metrics, evaluations = run.config(), run.metrics(), []
     for path in [run.path / "before", *(run.at("evals", step) for step in run.steps_in("evals")), run.path / "after"]:
         family = "before" if path.name == "before" else str(config.get("rule"))
         if scored := _scored(Evaluation(path), path.name if alone else f"{label} {path.name}", family):
-            evaluations.append((Evaluation(path).manifest()["step"], scored))
+            evaluations.append((Evaluation(path).fact("step"), scored))
     # The table has the start and the latest; the rest make a curve.
     sources.scored += [scored for _, scored in evaluations[:1] + evaluations[1:][-1:]]
     if len(metrics) < config.get("steps", 1):
         sources.unfinished.append(f"{label} has done {len(metrics)} of {config.get('steps', 'its')} steps.")
-    completions = run.rows("completions.jsonl")
+    completions = run.completions()
     examples = completions[:2] + completions[2:][-_EXAMPLES:]
     sources.runs.append(Trained(label, config, metrics, examples, evaluations))
 
@@ -93,4 +94,12 @@ def _scored(folder: Evaluation, label: str, family: str) -> Scored | None:
             }
             examples += list(one_a_problem.values())[-_EXAMPLES // 2 :]
     dropped = sum(folder.manifest().get("dropped_prompts", {}).values())
-    return Scored(label, family, folder.tallies(), jsonl.read_json(folder.path / "eval.json"), examples, dropped)
+    return Scored(
+        label,
+        family,
+        folder.tallies(),
+        folder.summary(),
+        examples,
+        dropped,
+        folder.manifest().get("grader_failures", 0),
+    )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from curverl.errors import harmless
 from curverl.report.sources import Scored
 from curverl.stats.intervals import Figure, mean_of_benchmarks
 from curverl.stats.scores import per_problem
@@ -45,8 +46,8 @@ class Results:
                 return []
             return [mean_of_benchmarks([per_problem(figure, one.tallies[name]) for name in span]) for figure in figures]
 
-        columns = names + (["Mean"] if len(names) > 1 else [])
-        return cls(figures, columns, [(one.label, [cell(one, span) for span in spans]) for one in scored])
+        columns = [*map(harmless, names)] + (["Mean"] if len(names) > 1 else [])
+        return cls(figures, columns, [(harmless(one.label), [cell(one, span) for span in spans]) for one in scored])
 
     def _grid(self) -> list[list[str]]:
         def text(cell: list[Figure]) -> str:

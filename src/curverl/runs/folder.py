@@ -1,25 +1,23 @@
 """An output folder: whose it is, who is writing to it, and what it was started with."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 from filelock import FileLock, Timeout
 
 from curverl import files, jsonl
 from curverl.errors import UserError, excerpt
-from curverl.settings import Settings, flag, read_recipe
+from curverl.runs import formats
+from curverl.settings import Settings, read_recipe
 
-# For each kind of folder, the version of each format in it.
-FORMATS = {
-    "run": {"config": 1, "metrics": 1, "completions": 1, "checkpoint": 1, "kernel": 1},
-    "evaluation": {"config": 1, "samples": 1, "scores": 1},
-    "comparison": {"comparison": 1},
-}
+S = TypeVar("S", bound=Settings)
+
 _LOCK = ".lock"
+_RESTORE = "restore it from a copy"
 
 
 @dataclass(frozen=True)
@@ -29,18 +27,33 @@ class Folder:
     def manifest(self) -> dict[str, Any]:
         """Empty unless the folder is ours."""
         file = self.path / "manifest.json"
-        manifest = jsonl.read_json(file) if file.is_file() else None
-        if not isinstance(manifest, dict) or str(manifest.get("curverl")) not in FORMATS:
+        try:
+            manifest = jsonl.read_json(file) if file.is_file() else None
+        except UserError:
+            manifest = None
+        if not isinstance(manifest, dict) or str(manifest.get("curverl")) not in formats.MIGRATIONS:
+            if file.is_file() and self._holds_our_work():
+                raise UserError(f"{file} is damaged (it names no kind of folder); {_RESTORE}")
             return {}
-        known, stored = FORMATS[manifest["curverl"]], manifest.get("formats")
-        if not isinstance(stored, dict):
-            raise UserError(f"{file} is damaged: it lists no formats; restore it from a copy")
-        for name, version in stored.items():
-            if version != known.get(name):
+        kind, stored = manifest["curverl"], manifest.get("formats")
+        for name, version in stored.items() if isinstance(stored, dict) else ():
+            if isinstance(version, int) and version > formats.versions(kind).get(name, 0):
                 raise UserError(
                     f"{self.path} has {name} format {version}, which this release cannot read; upgrade curverl"
                 )
+        manifest = formats.migrated(kind, "manifest", manifest)
+        formats.check(manifest, formats.MANIFESTS[kind], file, _RESTORE)
         return manifest
+
+    def _holds_our_work(self) -> bool:
+        work = ("metrics.jsonl", "samples*.jsonl") if (self.path / "config.toml").exists() else ()
+        return any(any(self.path.glob(pattern)) for pattern in (*work, "compare.json"))
+
+    def fact(self, key: str) -> Any:
+        """What the manifest of a folder with work in it must hold."""
+        if key not in (manifest := self.manifest()):
+            raise UserError(f"{self.path / 'manifest.json'} is damaged (it has no {key}); {_RESTORE}")
+        return manifest[key]
 
     @property
     def kind(self) -> str | None:
@@ -73,35 +86,23 @@ class Folder:
                     raise UserError(
                         f"{self.path} is in use by another curverl; wait for it, or give another --out"
                     ) from None
-            self.note(curverl=kind, formats=FORMATS[kind])
+            self.note(
+                curverl=kind, formats=formats.versions(kind), fingerprints=self.manifest().get("fingerprints", {})
+            )
             yield
         finally:
             lock.release()
 
     def config(self) -> dict[str, Any]:
         file = self.path / "config.toml"
-        return read_recipe(file) if file.exists() else {}
+        return formats.migrated(str(self.kind), "config", read_recipe(file)) if file.exists() else {}
+
+    def settings(self, kind: type[S]) -> S:
+        """The stored settings, of a folder with work in it."""
+        try:
+            return kind.load(self.config())
+        except UserError as error:
+            raise UserError(f"{self.path / 'config.toml'} is damaged ({error}); {_RESTORE}") from None
 
     def write_config(self, config: Settings) -> None:
         files.write_text(self.path / "config.toml", tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)))
-
-    def refuse_changes(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        changes = [
-            f"  {flag(key)} was {_shown(before[key])} and is now {_shown(value)}"
-            for key, value in now.items()
-            if key in before and before[key] != value
-        ]
-        if changes:
-            raise UserError(
-                "\n".join(
-                    [
-                        f"{self.path} was started with other settings:",
-                        *changes,
-                        "Restore them to go on, or give another --out.",
-                    ]
-                )
-            )
-
-
-def _shown(value: object) -> str:
-    return "unset" if value is None else excerpt(value, 200) if isinstance(value, str) else str(value)

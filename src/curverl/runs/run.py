@@ -8,12 +8,14 @@ from typing import Any
 
 from curverl import files, jsonl
 from curverl.errors import UserError
-from curverl.runs.folder import FORMATS, Folder
+from curverl.runs import formats
+from curverl.runs.folder import Folder
 
 log = logging.getLogger(__name__)
 
 STATE = "state.json"
 _LOGS = ("metrics.jsonl", "completions.jsonl")
+_BY_BIN = ("weights", "pass_rate_histogram")
 
 
 def _checksum(path: Path) -> int:
@@ -38,9 +40,23 @@ class Run(Folder):
         names = (re.fullmatch(r"step-(\d+)", entry.name) for entry in (self.path / shelf).glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def rows(self, name: str) -> list[jsonl.Row]:
-        file = self.path / name
-        return [row for _, row in jsonl.read(file, growing=True)] if file.exists() else []
+    def metrics(self) -> list[jsonl.Row]:
+        return self._log("metrics", formats.Metrics)
+
+    def completions(self) -> list[jsonl.Row]:
+        return self._log("completions", formats.Logged)
+
+    def _log(self, name: str, shape: type) -> list[jsonl.Row]:
+        file, rows = self.path / f"{name}.jsonl", list[jsonl.Row]()
+        for number, row in jsonl.read(file, growing=True) if file.exists() else ():
+            rows.append(formats.migrated("run", name, row))
+            formats.check(rows[-1], shape, f"{file}, line {number}", "repair or delete that line")
+            if any(len(rows[-1].get(key, ())) != len(rows[0].get("weights", ())) for key in _BY_BIN):
+                raise UserError(f"{file}, line {number} is damaged (its bins differ); repair or delete that line")
+        return rows
+
+    def checkpoint_state(self, step: int) -> jsonl.Row:
+        return formats.migrated("run", "checkpoint", jsonl.read_json(self.at("checkpoints", step) / STATE))
 
     @property
     def has_begun(self) -> bool:
@@ -56,7 +72,7 @@ class Run(Folder):
         """Finish the checkpoint whose weights stand in its partial folder. Only then do old ones go."""
         path = self.at("checkpoints", step)
         partial = files.partial_of(path)
-        files.write_json(partial / STATE, {"version": FORMATS["run"]["checkpoint"], "step": step, **state})
+        files.write_json(partial / STATE, {"version": formats.versions("run")["checkpoint"], "step": step, **state})
         files.write_json(partial / "checksums.json", _checksums(partial))
         files.publish(partial, path)
         for old in self.steps_in("checkpoints")[:-keep]:
@@ -77,6 +93,7 @@ class Run(Folder):
 
     def rewind(self, step: int) -> None:
         """Take back what was written after this step's checkpoint. Damaged checkpoints are set aside."""
+        logs = dict(zip(_LOGS, (self.metrics(), self.completions()), strict=True))
         with files.writing(self.path):
             for partial in [*self.path.glob(f".*{files.PARTIAL}"), *self.path.glob(f"*/.*{files.PARTIAL}")]:
                 files.remove(partial)
@@ -86,10 +103,9 @@ class Run(Folder):
                 self.at("checkpoints", later).rename(aside)
             for later in (s for s in self.steps_in("evals") if s > step):
                 files.remove(self.at("evals", later))
-        for name in _LOGS:
-            rows = [row for row in self.rows(name) if row.get("step", 0) <= step]
+        for name, rows in logs.items():
             with files.replacing(self.path / name) as partial:
-                jsonl.append(partial, rows)
+                jsonl.append(partial, [row for row in rows if row["step"] <= step])
 
     def newest_model(self) -> tuple[Path, int]:
         exported = self.manifest().get("model_step", -1) if (self.path / "model").is_dir() else -1

@@ -58,7 +58,9 @@ def paired_mean(benchmarks: Sequence[ArrayLike]) -> Figure:
     of_seeds, of_problems, residual = np.array(sums) / freedom
     terms = np.array([max(of_seeds, residual), max(of_problems, residual), -residual])
     if terms.sum() < 1e-20:
-        return {"value": value, "low": value, "high": value}
+        # No spread was seen, yet this share of problems could differ (Clopper and Pearson's bound at a count of 0).
+        unseen = 1 - 0.025 ** (1 / problems)
+        return {"value": value, "low": value - unseen * (1 + value), "high": value + unseen * (1 - value)}
     degrees = max(terms.sum() ** 2 / (terms**2 / freedom).sum(), 1)
     margin = float(stdtrit(degrees, 0.975) * np.sqrt(terms.sum() / (seeds * problems)))
     return {"value": value, "low": max(value - margin, -1.0), "high": min(value + margin, 1.0)}

@@ -19,7 +19,7 @@ from curverl.engine.network import Network
 from curverl.engine.rollouts import Decoding
 from curverl.engine.team import joined
 from curverl.errors import UserError
-from curverl.evaluation.exam import Exam, load_benchmarks
+from curverl.evaluation.exam import Exam, load_benchmarks, weights_of
 from curverl.evaluation.examiner import Examiner
 from curverl.grading.graders import Grader
 from curverl.problems.dataset import Dataset, warn_of_overlap
@@ -32,7 +32,7 @@ from curverl.training.evaluations import Evaluations, shelve_outdated
 from curverl.training.groups import Collector
 from curverl.training.optimiser import Optimiser
 from curverl.training.policy import Policy
-from curverl.training.resume import find_step, with_stored_choices
+from curverl.training.resume import find_step, fingerprints_of, with_stored_choices
 from curverl.training.trackers import Trackers
 from curverl.training.trainer import Trainer
 from curverl.weighting.estimator import Estimator
@@ -47,7 +47,7 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
     benchmarks = load_benchmarks(config.eval, config.grader, "--eval-")
     warn_of_overlap(data, *benchmarks.values())
     device = hardware.choose_device(config.device)
-    start = str(Run(Path(config.model)).newest_model()[0]) if Run(Path(config.model)).kind == "run" else config.model
+    start = weights_of(config.model)
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
     with joined(device) as team, Grader(config) as grader, team.leading(lambda: run.claimed("run")):
         config = team.lead(lambda: with_stored_choices(config, run, device.type))
@@ -63,7 +63,8 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
         config = config.model_copy(update={"max_new_tokens": new_tokens, "precision": precision})
         exam = Exam.prepare(eval_config(config), benchmarks, tokenizer, context) if benchmarks else None
         ease = drawing.ease(config, prompts)
-        step = team.lead(lambda: find_step(config, run, data))
+        fingerprints = fingerprints_of(config, data, grader)
+        step = team.lead(lambda: find_step(config, run, data, fingerprints))
 
         # Loaded first, so that the budgets count it.
         frozen = _frozen_start(config, start, device) if config.kl and not config.lora_rank else None
@@ -78,7 +79,7 @@ def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Itera
             }
         )
         kernel = team.lead(lambda: drawing.stored_kernel(config, run, step, engine, prompts))
-        run_id = team.lead(lambda: _begin(config, run, step, data, len(data.problems) - len(prompts)))
+        run_id = team.lead(lambda: _begin(config, run, step, data, fingerprints, len(data.problems) - len(prompts)))
 
         how = Drawing(config.prompt_sampling, config.prompt_floor, config.curriculum_steps, ease, kernel)
         selector = Selector(estimator, len(prompts), config.rollouts, config.seed, how)
@@ -120,12 +121,13 @@ def _frozen_start(config: TrainConfig, start: str, device: torch.device) -> Netw
     return Network(load_model(start, dtype, device, config.trust_remote_code).requires_grad_(False), dtype)
 
 
-def _begin(config: TrainConfig, run: Run, step: int, data: Dataset, dropped: int) -> str:
+def _begin(config: TrainConfig, run: Run, step: int, data: Dataset, fingerprints: dict[str, str], dropped: int) -> str:
     """Make the folder that of this step and these settings, and return the run's id."""
-    if not run.has_begun and run.config() and TrainConfig.load(run.config()) != config:
+    stored = run.config() and (run.settings(TrainConfig), run.fact("fingerprints"), run.manifest().get("data"))
+    if not run.has_begun and stored != (config, fingerprints, data.fingerprint()):
         files.remove(run.path / "before")
     run_id = str(run.manifest().get("id") or uuid.uuid4().hex[:12])
-    run.note(id=run_id, data=data.fingerprint(), dropped_prompts=dropped)
+    run.note(id=run_id, data=data.fingerprint(), fingerprints=fingerprints, dropped_prompts=dropped)
     run.write_config(config)
     run.rewind(step)
     shelve_outdated(run, step, config.steps)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from curverl import files, jsonl
+from curverl import files
 from curverl.engine.adapters import merged
 from curverl.engine.engine import Engine
 from curverl.engine.export import AdapterWriter, ModelWriter
@@ -63,7 +63,7 @@ class Checkpoints:
     def restore(self, step: int) -> Any:
         """The optimiser's state, and the rest as a result. The weights were loaded with the model."""
         self.optimiser.load(self.run.at("checkpoints", step))
-        return jsonl.read_json(self.run.at("checkpoints", step) / STATE)
+        return self.run.checkpoint_state(step)
 
     def keep_model(self, step: int) -> None:
         if self.writer:

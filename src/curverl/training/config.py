@@ -5,7 +5,7 @@ from pydantic import Field, field_validator, model_validator
 from curverl import usercode
 from curverl.engine.config import ModelSettings, SamplingSettings
 from curverl.evaluation.config import EvalConfig, EvalPlan
-from curverl.grading.config import GraderSettings
+from curverl.grading.config import GraderSettings, OnFailure
 from curverl.problems.config import ColumnSettings, PromptSettings
 from curverl.settings import Names, Settings, Source
 from curverl.weighting.estimator import Estimator
@@ -62,7 +62,7 @@ class WeightingSettings(Settings):
 
 
 class UpdateSettings(Settings):
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(1e-6, ge=0, le=1e30)
     """AdamW's learning rate."""
     warmup_steps: int = Field(0, ge=0)
     """The learning rate rises linearly over these."""
@@ -80,7 +80,7 @@ class UpdateSettings(Settings):
     """What becomes of a response that reaches --max-new-tokens."""
     loss_norm: Literal["tokens", "constant"] = "tokens"
     """Divide by the step's tokens, or as Dr.GRPO by its responses times --max-new-tokens."""
-    lora_rank: int = Field(0, ge=0)
+    lora_rank: int = Field(0, ge=0, le=16_384)
     """Train a LoRA adapter of this rank on every linear layer; 0 trains all weights."""
     lora_alpha: float | None = Field(None, gt=0)
     """Default: twice the rank."""
@@ -105,6 +105,8 @@ class TrainConfig(
 ):
     """The settings of `curverl train`."""
 
+    grader_failures: OnFailure = "leave-out"
+    """What becomes of a response on which your grader raises, hangs or returns no number."""
     eval: EvalSection = Field(default_factory=EvalSection)
 
     @field_validator("rule")
@@ -146,14 +148,13 @@ def make_estimator(config: TrainConfig) -> Estimator:
 
 
 def eval_config(config: TrainConfig) -> EvalConfig:
-    """A run's evaluations ask and grade as its training does."""
+    """A run's evaluations ask and grade as its training does, but never leave a failed grading out."""
     shared = {
         *ModelSettings.model_fields,
         *PromptSettings.model_fields,
         *GraderSettings.model_fields,
         "out",
         "max_new_tokens",
-    }
-    return EvalConfig.load(
-        config.model_dump(include=shared) | config.eval.model_dump(exclude={"every"}, exclude_none=True)
-    )
+    } - {"grader_failures"}
+    own = config.eval.model_dump(exclude={"every"}, exclude_none=True)
+    return EvalConfig.load(config.model_dump(include=shared) | own, raw_gold=config.raw_gold or config.eval.raw_gold)

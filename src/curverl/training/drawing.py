@@ -3,6 +3,7 @@
 import logging
 import zipfile
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from curverl.engine.engine import Engine
 from curverl.errors import UserError, excerpt
 from curverl.problems.columns import lookup
 from curverl.problems.prompts import Prompt
+from curverl.runs import formats
 from curverl.runs.run import Run
 from curverl.training.config import TrainConfig
 from curverl.weighting.groups import Floats
@@ -41,7 +43,7 @@ def stored_kernel(config: TrainConfig, run: Run, step: int, engine: Engine, prom
     if config.kernel is None:
         return None
     path = run.path / "kernel.npz"
-    if not step:
+    if not step or len(_read_kernel(path).anchors_PK) != len(prompts):
         log.info("Embedding %d problems", len(prompts))
         body, tokenizer = engine.network.model.base_model, engine.tokenizer
         if config.kernel != "policy":
@@ -49,8 +51,12 @@ def stored_kernel(config: TrainConfig, run: Run, step: int, engine: Engine, prom
         kernel = Kernel.of_embeddings(embed(body, tokenizer, [prompt.problem.text for prompt in prompts]), config.seed)
         with files.replacing(path) as partial, partial.open("wb") as file:
             np.savez(file, **vars(kernel))
+    return _read_kernel(path)
+
+
+def _read_kernel(path: Path) -> Kernel:
     try:
         with np.load(path, allow_pickle=False) as stored:
-            return Kernel(**stored)
-    except (OSError, ValueError, zipfile.BadZipFile):
+            return Kernel(**formats.migrated("run", "kernel", dict(stored)))
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
         raise UserError(f"{path} is missing or damaged; copy it from a one-step run with the same settings") from None

@@ -52,9 +52,10 @@ class Evaluations:
 
 def shelve_outdated(run: Run, step: int, last_step: int) -> None:
     """When a finished run is to go on, its `after/` becomes one of the evaluations on the way."""
+    # One of a step that was taken back is removed, since that step may now end otherwise.
     after = Evaluation(run.path / "after")
     evaluated = after.manifest().get("step")
-    if evaluated is not None and evaluated != last_step:
+    if evaluated is not None and (evaluated != last_step or evaluated > step):
         with files.writing(run.path):
             if evaluated <= step and not run.at("evals", evaluated).exists():
                 run.at("evals", evaluated).parent.mkdir(exist_ok=True)

@@ -57,7 +57,7 @@ class Collector:
             )
             for slot, prompt in enumerate(prompts)
         ]
-        shares = self.team.each(lambda: list(self.examiner.examine([prompt.problem for prompt in prompts], requests)))
+        shares = self.team.each(lambda: list(self.examiner.examine(prompts, requests)))
         graded = sorted((g for share in shares for g in share), key=lambda g: (g.rollout.request, g.rollout.index))
         members = [graded[start : start + config.rollouts] for start in range(0, len(graded), config.rollouts)]
         return [
@@ -68,7 +68,9 @@ class Collector:
     def _reward(self, graded: Graded) -> float:
         if graded.rollout.truncated and self.config.truncated != "grade":
             return 0.0 if self.config.truncated == "zero" else np.nan
-        return np.nan if graded.verdict.reward is None else graded.verdict.reward
+        if graded.verdict.reward is None:
+            return 0.0 if self.config.grader_failures == "zero" else np.nan
+        return graded.verdict.reward
 
     def _report_failures(self, groups: list[Group]) -> None:
         failed = [
@@ -80,9 +82,17 @@ class Collector:
         if failed:
             problem, failure = failed[0]
             example = f"On problem {problem.id} ({excerpt(problem.text)}), {failure}"
+            if self.config.grader_failures == "zero":
+                log.warning("The grader failed on %d responses, which count as wrong. %s", len(failed), example)
+                return
             if len(failed) == len(groups) * self.config.rollouts:
                 raise UserError(
-                    f"--grader {self.config.grader} failed on every response of a step. {example}. Fix it, "
-                    "then run the command again"
+                    f"--grader {self.config.grader} failed on every response of a step. {example}. Fix it or give "
+                    "--grader-failures zero, then run the command again"
                 )
-            log.warning("The grader failed on %d responses, which are left out. %s", len(failed), example)
+            log.warning(
+                "The grader failed on %d responses, which are left out of the reward (--grader-failures zero counts "
+                "them as wrong). %s",
+                len(failed),
+                example,
+            )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from curverl.grading.boxes import last_box
+from curverl.grading.boxes import boxed_answer
 from curverl.jsonl import Row
 from curverl.training.config import TrainConfig
 from curverl.training.groups import Group
@@ -47,7 +47,7 @@ def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: Any) 
         "truncated": sum(graded.rollout.truncated for graded in members) / len(members),
         "entropy": sum(graded.rollout.entropy_sum for graded in members) / tokens,
         "grader_timeouts": sum(graded.verdict.timed_out for graded in members),
-        "grader_failures": sum(graded.verdict.reward is None for graded in members),
+        "grader_failures": sum(graded.verdict.failure is not None for graded in members),
         **more,
     }
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
@@ -60,7 +60,7 @@ def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
         order = np.argsort(np.nan_to_num(group.rewards, nan=-1), kind="stable")
         for place in order[-1], order[0]:
             reward = None if math.isnan(group.rewards[place]) else group.rewards[place]
-            rows.append({"step": step, **group.members[place].row(group.prompt.problem), "reward": reward})
+            rows.append({"step": step, **group.members[place].row(group.prompt), "reward": reward})
     return rows
 
 
@@ -68,7 +68,9 @@ def why_no_gradient(groups: Sequence[Group], config: TrainConfig) -> str:
     members = [graded for group in groups for graded in group.members]
     rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
     truncated = np.mean([graded.rollout.truncated for graded in members])
-    unboxed = np.mean([last_box(graded.completion) is None for graded in members])
+    unboxed = np.mean([not boxed_answer(m.completion, g.prompt.opens_thought) for g in groups for m in g.members])
+    if any(graded.verdict.reward is None for graded in members) and config.grader_failures == "leave-out":
+        return "the responses that the grader fails on are left out; if they are wrong, give --grader-failures zero"
     if rewards and min(rewards) == 1:
         return "every response is right, so the problems are too easy; use harder ones"
     if any(rewards):

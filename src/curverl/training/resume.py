@@ -1,15 +1,25 @@
 """What a resume keeps, what it may change, and where it starts."""
 
+import logging
+
+from curverl import usercode
 from curverl.errors import UserError
+from curverl.evaluation.exam import model_fingerprint
+from curverl.grading import graders
+from curverl.problems.columns import lookup
 from curverl.problems.config import ColumnSettings
 from curverl.problems.dataset import Dataset
+from curverl.runs.changes import Changes, digest
 from curverl.runs.run import Run
 from curverl.training.config import TrainConfig
 
-# These do not decide what is learnt, or are compared through the problems that they lead to.
+log = logging.getLogger(__name__)
+
+# These do not decide what is learnt, or are compared by content.
 _FREE = {
     "steps", "out", "save_every", "keep_checkpoints", "keep_every", "tracker", "device", "sample_budget",
-    "train_budget", "trust_remote_code", "grader_workers", "grader_timeout", "data", *ColumnSettings.model_fields,
+    "train_budget", "trust_remote_code", "grader_workers", "grader_timeout", "data", "model",
+    "rule_options", "grader_failures", *ColumnSettings.model_fields,
 }  # fmt: skip
 
 
@@ -22,12 +32,48 @@ def with_stored_choices(config: TrainConfig, run: Run, device: str) -> TrainConf
     )
 
 
-def find_step(config: TrainConfig, run: Run, data: Dataset) -> int:
+def _code(config: TrainConfig) -> dict[str, str]:
+    """The settings that may name a user's file."""
+    options = {f"rule_options {key}": str(v) for key, v in config.rule_options.items() if usercode.is_reference(v)}
+    return {"grader": config.grader, "rule": config.rule} | options
+
+
+def fingerprints_of(config: TrainConfig, data: Dataset, grader: graders.Grader) -> dict[str, str]:
+    found = {key: usercode.fingerprint(spec) for key, spec in _code(config).items()}
+    found |= {"model": model_fingerprint(config.model), "grader": graders.fingerprint(config.grader)}
+    if "row" in grader.reads:
+        found["rows"] = digest(problem.row for problem in data.problems)
+    if config.difficulty_column:
+        found["difficulties"] = digest(lookup(problem.row, config.difficulty_column) for problem in data.problems)
+    return found
+
+
+def _check(config: TrainConfig, run: Run, data: Dataset, fingerprints: dict[str, str]) -> None:
+    before, changes = run.settings(TrainConfig), Changes(run, fingerprints)
+    code, code_before = _code(config), _code(before)
+    now = {k: v for k, v in config.flat().items() if k not in _FREE and k not in code and not k.startswith("eval.")}
+    changes.settings(before.flat(), now)
+    changes.settings(
+        *(
+            {"rule_options": {k: "FILE.py:NAME" if usercode.is_reference(v) else v for k, v in c.rule_options.items()}}
+            for c in (before, config)
+        )
+    )
+    changes.model(before.model, config.model, model_fingerprint)
+    if not changes.is_read_otherwise(run.fact("data"), data, config, "train"):
+        changes.settings({"data": run.fact("data")}, {"data": data.fingerprint()})
+    changes.rows(config.data)
+    edited = [spec for key, spec in code.items() if changes.is_edited(key, code_before.get(key, spec), spec)]
+    changes.refuse()
+    for spec in edited:
+        log.warning("%s has changed since this run last used it, so later steps may be rewarded otherwise", spec)
+
+
+def find_step(config: TrainConfig, run: Run, data: Dataset, fingerprints: dict[str, str]) -> int:
+    """The step of the checkpoint to go on from, or 0. Refuses a run that was started with something else."""
     if not run.has_begun:
         return 0
-    before = TrainConfig.load(run.path / "config.toml").flat() | {"data": run.manifest().get("data")}
-    now = {key: value for key, value in config.flat().items() if key not in _FREE and not key.startswith("eval.")}
-    run.refuse_changes(before, now | {"data": data.fingerprint()})
+    _check(config, run, data, fingerprints)
     if (finished := run.manifest().get("model_step")) and not any(run.path.glob("checkpoints/step-*")):
         raise UserError(
             f"{run.path} finished at step {finished}, and its checkpoints are gone; "

@@ -7,6 +7,7 @@ from typing import Any
 from curverl import usercode
 from curverl.engine.config import located
 from curverl.problems import dataset
+from curverl.problems.prompts import warn_of_format
 from curverl.runs.run import Run
 from curverl.training.config import TrainConfig, make_estimator
 
@@ -19,8 +20,9 @@ def train(config: TrainConfig | Mapping[str, Any] | str | Path | None = None, /,
     config = TrainConfig.load(config, **settings)
     run, estimator = Run(Path(config.out)), make_estimator(config)
     run.check_free("run")
-    needs_rows = usercode.is_reference(config.grader) or config.difficulty_column is not None
-    data = dataset.load(config.data, config, keep_rows=needs_rows)
+    custom = usercode.is_reference(config.grader)
+    data = dataset.load(config.data, config, maths=not custom, keep_rows=custom or bool(config.difficulty_column))
+    warn_of_format(data, config, config.grader)
     config = config.model_copy(update={"model": located(config.model), "data": located(config.data)})
     if config.device == "auto" and run.has_begun and run.config().get("device") == "cpu":
         config = config.model_copy(update={"device": "cpu"})

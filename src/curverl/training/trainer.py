@@ -1,7 +1,6 @@
 """The loop."""
 
 import logging
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,7 +88,7 @@ class Trainer:
                 **watch.read(),
             )
             self._record(row, groups)
-        self._check_health(groups, norm)
+        self._check_health(groups)
         return row
 
     def _record(self, row: Row, groups: list[Group]) -> None:
@@ -98,9 +97,14 @@ class Trainer:
         self.team.lead(lambda: self.run.record(row, kept_completions(step, groups)))
         self.step, self._state = step, self.selector.state_dict()
         self.trackers.write(step, row)
+        # Weights that gave no finite numbers may be ruined, and must not push out a good checkpoint.
+        self._broken = self._broken + 1 if row["grad_norm"] is None or row["entropy"] is None else 0
+        is_last = step == config.steps
+        if self._broken and not (is_last and self._broken == 1 and row["entropy"] is not None):
+            return
         if config.keep_every and step % config.keep_every == 0:
             self.team.lead(lambda: self.checkpoints.keep_model(step))
-        if step % config.save_every == 0 or step == config.steps:
+        if step // config.save_every > self._saved // config.save_every or is_last:
             self._save()
         self._is_whole = True
 
@@ -109,18 +113,18 @@ class Trainer:
             self.checkpoints.save(self.step, {"selector": self._state})
             self._saved = self.step
 
-    def _check_health(self, groups: list[Group], norm: float) -> None:
+    def _check_health(self, groups: list[Group]) -> None:
         self._idle = 0 if any(group.has_gradient for group in groups) else self._idle + 1
         if self._idle % 20 == _IDLE_STEPS:
             log.warning(
                 "No group has had a gradient for %d steps: %s", self._idle, why_no_gradient(groups, self.config)
             )
-        self._broken = 0 if math.isfinite(norm) else self._broken + 1
         if self._broken:
-            log.warning("Step %d: the gradient is not finite, so the weights stay as they were", self.step)
-        if self._broken >= _BROKEN_STEPS:
-            self._is_whole = False  # These weights may be the cause, so they must not push out a good checkpoint.
+            log.warning("Step %d: the gradient is not finite, so nothing is learnt from it", self.step)
+        if self._broken >= _BROKEN_STEPS or (self.step == self.config.steps and not self._is_whole):
+            kept = [str(self.run.at("checkpoints", step)) for step in self.run.steps_in("checkpoints")]
             raise UserError(
-                f"the gradient was not finite for {self._broken} steps in a row; the checkpoints are as they were. "
-                "Start from one of them with a lower --lr, or with --precision fp32"
+                f"the gradient was not finite for {self._broken} steps in a row, and none of them was saved. "
+                f"Start again from {' or '.join([*kept, self.config.model][:2])} with a lower --lr, or with "
+                "--precision fp32"
             )

@@ -1,18 +1,20 @@
 """The Estimator: rewards in, advantages out, and the memory between steps."""
 
-from collections.abc import Hashable, Mapping
+import sys
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from curverl.errors import UserError, describe
+from curverl.errors import UserError, describe, excerpt
 from curverl.weighting.calculus import Function
 from curverl.weighting.groups import Batch, Bools, Floats, Groups, Ints, evenly_by_mass, gather, is_tensor
 from curverl.weighting.references import REFERENCES
 from curverl.weighting.rules import Rule, make_rule
 
-STATE_VERSION = 1
+# Each takes a state of one version to the next.
+MIGRATIONS: tuple[Callable[[Mapping[str, Any]], Mapping[str, Any]], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Estimator:
     def __init__(
         self, rule: str | Rule | Function = "curverl", window: int = 10, *, binarize: bool = False, **options: Any
     ) -> None:
-        if not isinstance(window, int | np.integer) or isinstance(window, bool) or window < 0:
-            raise UserError(f"window must be a whole number of steps from 0, not {window!r}")
+        if not isinstance(window, int | np.integer) or isinstance(window, bool) or not 0 <= window <= sys.maxsize:
+            raise UserError(f"window must be a whole number of steps, from 0 to 2^63 - 1, not {excerpt(window)}")
         if not isinstance(binarize, bool):
             raise UserError(f"binarize must be true or false, not {binarize!r}")
         self._rule = make_rule(rule, options)
@@ -60,12 +62,14 @@ class Estimator:
         return self._preview(gather(rewards, groups, mask, self._binarize), rewards)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **self._identity(), "memory": self._reference.memory.state()}
+        return {"version": len(MIGRATIONS) + 1, **self._identity(), "memory": self._reference.memory.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         version = state.get("version") if isinstance(state, Mapping) else None
-        if version != STATE_VERSION:
-            raise UserError(f"estimator state has version {version!r}; this curverl reads {STATE_VERSION}")
+        if not isinstance(version, int) or not 1 <= version <= len(MIGRATIONS) + 1:
+            raise UserError(f"estimator state has version {version!r}; this curverl reads up to {len(MIGRATIONS) + 1}")
+        for migrate in MIGRATIONS[version - 1 :]:
+            state = migrate(state)
         for key, ours in self._identity().items():
             if state.get(key) != ours:
                 raise UserError(f"estimator state was saved with {key} {state.get(key)!r}, not {ours!r}")

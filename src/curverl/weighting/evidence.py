@@ -49,4 +49,5 @@ class Evidence:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sums[:] = 0
-        self._sums[:, state["prompts"]] = state["sums"]
+        if max(state["prompts"], default=0) < self._sums.shape[1]:  # Else it is of another reading of the data.
+            self._sums[:, state["prompts"]] = state["sums"]

@@ -13,6 +13,8 @@ Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Bools = NDArray[np.bool_]
 
+ROUNDING = 1e-6  # Parts of a reward that add up to 1 may miss it by this much, in fp32 too.
+
 
 @dataclass(frozen=True)
 class Groups:
@@ -111,16 +113,20 @@ def _mask(mask: Any, shape: tuple[int, ...]) -> Bools:
 
 
 def _checked(values: Floats, valid: Bools, binarize: bool) -> Floats:
-    bad = valid & ~(np.isfinite(values) if binarize else (values >= 0) & (values <= 1))
+    bad = valid & ~(np.isfinite(values) if binarize else (values >= -ROUNDING) & (values <= 1 + ROUNDING))
     if bad.any():
         row = int(np.flatnonzero(bad)[0])
         value = values.ravel()[row]
-        fix = "rescale them, or set binarize=True to count reward > 0 as a pass"
+        fix = (
+            "rescale them. Only if every reward above 0 is a right answer, set binarize=True: "
+            "beside a format reward, that would count wrong answers as passes"
+        )
         raise UserError(
             f"the reward in row {row} is {value:g}, but rewards must lie in [0, 1]; "
             + (fix if np.isfinite(value) else "mask the rows that have none")
         )
-    return (values[valid] > 0).astype(np.float64) if binarize else values[valid]
+    kept = values[valid]
+    return (kept > 0).astype(np.float64) if binarize else np.where(kept >= 1 - ROUNDING, 1, np.maximum(kept, 0))
 
 
 def _factorise(groups: Any) -> tuple[list[Hashable], Ints]:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from curverl import files, jsonl, usercode
-from curverl.errors import UserError
+from curverl import files, usercode
+from curverl.errors import UserError, excerpt
 from curverl.report.page import write_report
 from curverl.runs.evaluation import Evaluation
 from curverl.runs.folder import Folder
+from curverl.runs.run import Run
 from curverl.stats.intervals import paired_mean
 from curverl.stats.scores import fewest_samples, per_problem
 from curverl.training.config import TrainConfig, make_estimator
@@ -22,13 +23,17 @@ from curverl.weighting.rules import share_options
 
 log = logging.getLogger(__name__)
 
+_MOST_SEEDS = 1000
+
 
 def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, Any]:
     """Seeds run on from the recipe's. Returns what is written to `compare.json`."""
     if not recipe.eval.data:
         raise UserError("compare needs problems to evaluate on; give --eval-data, or `data` under [eval]")
-    if len(set(rules)) < max(len(rules), 2) or seeds < 1:
-        raise UserError("--rules needs two or more different rules, such as curverl,grpo, and --seeds at least 1")
+    if len(set(rules)) < max(len(rules), 2):
+        raise UserError("--rules needs two or more different rules, such as curverl,grpo")
+    if not 1 <= seeds <= _MOST_SEEDS:
+        raise UserError(f"--seeds must be from 1 to {_MOST_SEEDS}, not {excerpt(seeds)}")
     options = share_options(rules, recipe.rule_options)
     folder = Folder(Path(recipe.out))
     configs = {rule: [_member(recipe, rule, options[rule], seed) for seed in range(seeds)] for rule in rules}
@@ -60,7 +65,7 @@ def _conclude(out: Path, runs: dict[str, list[Path]]) -> dict[str, Any]:
     tallies = {rule: [Evaluation(run / "after").tallies() for run in own] for rule, own in runs.items()}
     first = next(iter(runs.values()))
     n = min(fewest_samples(one) for own in tallies.values() for one in own)
-    asked = [name for name in jsonl.read_json(first[0] / "after" / "eval.json") if name.startswith("pass@")]
+    asked = [name for name in Evaluation(first[0] / "after").summary() if name.startswith("pass@")]
     figures = list(dict.fromkeys(["pass@1", f"pass@{min(int(asked[-1][5:]), n)}", f"majority@{n}", "never_solved"]))
     # rule, figure -> for each benchmark, the shape (seeds, problems)
     scores = {
@@ -69,7 +74,12 @@ def _conclude(out: Path, runs: dict[str, list[Path]]) -> dict[str, Any]:
         for figure in figures
     }
     differences = []
+    for rule, own in runs.items():
+        if idle := sum(not any(row["useful_groups"] for row in Run(run).metrics()) for run in own):
+            log.warning("%s learnt nothing in %d of its %d runs: no group had a gradient", rule, idle, len(own))
     for rule, other in combinations(runs, 2):
+        if tallies[rule] == tallies[other]:
+            log.warning("The runs of %s and %s are identical on every problem, so they compare nothing", rule, other)
         for figure in figures:
             mean = paired_mean([a - b for a, b in zip(scores[rule, figure], scores[other, figure], strict=True)])
             verdict = "higher" if mean["low"] > 0 else "lower" if mean["high"] < 0 else "no difference shown"

@@ -2,12 +2,12 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from curverl.integrations import SUPPORTED, is_supported
 
+_ABSENT = "not installed"
 # Each runs in a process of its own, so that a broken library cannot take the report down with it.
 _TORCH = (
     "import torch; print(torch.cuda.device_count(), 'GPUs' if torch.cuda.is_available() else 'GPUs, "
@@ -26,21 +26,25 @@ print(plugin.status())
 
 class Finding(NamedTuple):
     subject: str
-    is_problem: bool
+    status: Literal["ok", "note", "PROBLEM"]
     text: str
 
 
-def examine() -> Iterator[Finding]:
-    yield Finding("curverl", False, f"{version('curverl')} on Python {sys.version.split()[0]}")
-    for library, check in ("torch", _TORCH), ("trl", _TRL), ("verl", _VERL):
-        try:
-            installed = version(library)
-        except PackageNotFoundError:
-            yield Finding(library, library == "torch", "not installed")
-            continue
-        result = subprocess.run([sys.executable, "-P", "-c", check], capture_output=True, text=True)
-        said = (result.stderr if result.returncode else result.stdout).strip().splitlines() or ["its import crashed"]
-        unsupported = library in SUPPORTED and not is_supported(library)
-        if library in SUPPORTED:
-            installed += f", not supported (install {SUPPORTED[library]}.x)" if unsupported else ", supported"
-        yield Finding(library, bool(result.returncode) or unsupported, f"{installed}; {said[-1]}")
+def examine() -> list[Finding]:
+    torch, trl, verl = _examine("torch", _TORCH), _examine("trl", _TRL), _examine("verl", _VERL)
+    if trl.status == "PROBLEM" and verl.status == "ok" and verl.text != _ABSENT and not is_supported("trl"):
+        trl = Finding("trl", "note", f"{version('trl')}, which verl may use; only our TRL plug-in needs another")
+    return [Finding("curverl", "ok", f"{version('curverl')} on Python {sys.version.split()[0]}"), torch, trl, verl]
+
+
+def _examine(library: str, check: str) -> Finding:
+    try:
+        installed = version(library)
+    except PackageNotFoundError:
+        return Finding(library, "PROBLEM" if library == "torch" else "ok", _ABSENT)
+    if library in SUPPORTED and not is_supported(library):
+        return Finding(library, "PROBLEM", f"{installed}, not supported; install {library} {SUPPORTED[library]}.x")
+    result = subprocess.run([sys.executable, "-P", "-c", check], capture_output=True, text=True)
+    said = (result.stderr if result.returncode else result.stdout).strip().splitlines() or ["its import crashed"]
+    installed += ", supported" * (library in SUPPORTED)
+    return Finding(library, "PROBLEM" if result.returncode else "ok", f"{installed}; {said[-1]}")

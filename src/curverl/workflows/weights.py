@@ -34,7 +34,7 @@ class Weighed:
 def read_history(path: Path, rollouts: int | None) -> tuple[list[Floats], int]:
     """Each step's pass rates, and N."""
     if path.is_dir():
-        if not (Run(path).kind == "run" and (rows := Run(path).rows("metrics.jsonl"))):
+        if not (Run(path).kind == "run" and (rows := Run(path).metrics())):
             raise UserError(f"{path} is not a run folder with a finished step; give one, or a file of pass rates")
         counts = [row["pass_rate_histogram"] for row in rows]
         return [np.repeat(np.linspace(0, 1, len(own)), own) for own in counts], rollouts or len(counts[0]) - 1

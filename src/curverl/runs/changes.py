@@ -1,0 +1,92 @@
+"""Whether a command goes on with what a folder was started with. Models, code and data are known by content."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from curverl import usercode
+from curverl.errors import UserError, excerpt
+from curverl.problems import v1
+from curverl.problems.config import ColumnSettings
+from curverl.problems.dataset import Dataset
+from curverl.runs.folder import Folder
+from curverl.settings import flag
+
+log = logging.getLogger(__name__)
+
+
+def digest(values: Iterable[object]) -> str:
+    whole = hashlib.sha256()
+    for value in values:
+        whole.update(json.dumps(value, default=str, sort_keys=True).encode())
+    return whole.hexdigest()[:16]
+
+
+class Changes:
+    """Collects what differs between a folder's stored settings and today's, and then refuses them all at once."""
+
+    def __init__(self, folder: Folder, fingerprints: Mapping[str, str]) -> None:
+        self._folder, self._now, self._stored = folder, fingerprints, folder.manifest()["fingerprints"]
+        self._lines: list[str] = []
+
+    def settings(self, before: Mapping[str, object], now: Mapping[str, object]) -> None:
+        self._lines += [
+            f"{flag(key)} was {_shown(before[key])} and is now {_shown(value)}"
+            for key, value in now.items()
+            if key in before and before[key] != value
+        ]
+
+    def model(self, before: str, now: str, fingerprint_of: Callable[[str], str]) -> None:
+        stored = self._stored.get("model")
+        if stored is None and before != now:
+            if Path(before).is_absolute() and not Path(before).exists():
+                log.warning(
+                    "%s was started from %s, which is gone; %s is taken to be it", self._folder.path, before, now
+                )
+                return
+            stored = fingerprint_of(before) if Path(before).exists() else before
+        if stored in (None, self._now["model"]):
+            return
+        if before == now:
+            self._lines.append(f"--model {now} now holds another model")
+        self.settings({"model": before}, {"model": now})
+
+    def is_edited(self, key: str, before: str, now: str) -> bool:
+        """Whether the code that `key` still names was edited. Naming other code is a change."""
+        stored, file = self._stored.get(key), usercode.file_of(before)
+        is_moved = usercode.is_reference(before) and not file.exists() and Path(before).name == Path(now).name
+        if (stored or (before != now and usercode.fingerprint(before))) == self._now[key]:
+            return False
+        if not is_moved:
+            self.settings({key: before}, {key: now})
+        return stored is not None
+
+    def is_read_otherwise(self, stored: str | None, data: Dataset, settings: ColumnSettings, usual_split: str) -> bool:
+        """Whether the data are those of a version 1 folder, and only their reading has been corrected."""
+        if self._stored or stored == data.fingerprint() or stored != v1.fingerprint(data.source, settings, usual_split):
+            return False
+        log.warning(
+            "%s is read otherwise than by the release that started %s, and the work goes on with today's reading; "
+            "`curverl data` shows it", data.source, self._folder.path,
+        )  # fmt: skip
+        return True
+
+    def rows(self, sources: str) -> None:
+        """What counts in the data beside problems and golds."""
+        both = {"rows", "difficulties"} & self._stored.keys() & self._now.keys()
+        if any(self._stored[key] != self._now[key] for key in both):
+            self._lines.append(f"--data {sources} has changed in a column that is read")
+
+    def refuse(self) -> None:
+        if self._lines:
+            lines = "".join(f"  {line}\n" for line in self._lines)
+            raise UserError(
+                f"{self._folder.path} was started with other settings:\n{lines}"
+                "Restore them to go on, or give another --out."
+            )
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else excerpt(value, 200) if isinstance(value, str) else str(value)
