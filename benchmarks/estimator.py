@@ -6,8 +6,8 @@ import numpy as np
 
 from benchmarks.common import fastest, timed
 from curverl import Estimator
-from curverl.weighting.kernel import Kernel
-from curverl.weighting.selection import Drawing, Selector
+from curverl.training.kernel import Kernel
+from tests.support.curricula import Drawing
 
 
 class PlainCurveRL:
@@ -46,8 +46,8 @@ def choosing_prompts(count=53_000):
     random = np.random.default_rng(0)
     embeddings, rewards = random.standard_normal((count, 576), dtype=np.float32), random.random((256, 8)) < 0.3
     building, kernel = timed(lambda: Kernel.of_embeddings(embeddings, 0))
-    selector = Selector(Estimator(), count, 8, 0, Drawing(by_weight=True, kernel=kernel))
-    step = fastest(lambda: selector.advance(selector.draw(256), rewards), 10)
+    curriculum = Drawing(Estimator(), count, prompt_sampling=True, kernel=kernel)
+    step = fastest(lambda: curriculum.advance(curriculum.draw(256), rewards), 10)
     print(
         f"{count} prompts: the kernel takes {building:.1f} s to build, and prompt sampling {1000 * step:.0f} ms a step"
     )

@@ -11,12 +11,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import curverl
-from benchmarks import plain
 from benchmarks.common import MODEL, machine, timed
 from curverl import jsonl
-from curverl.engine.hardware import DTYPES, choose_precision
-from curverl.problems import dataset
-from curverl.problems.prompts import fit_prompts
+from curverl.grading.registry import shared_grader
+from curverl.models.hardware import DTYPES, choose_precision
+from curverl.tasks import dataset
+from curverl.tasks.dataset_task import DatasetTask
+from curverl.tasks.tokenizing import fit_prompts
+from tests.support import plain
 
 PROBLEMS, SAMPLES, NEW_TOKENS = 2, 64, 96
 
@@ -34,7 +36,11 @@ if __name__ == "__main__":
     )
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[precision])
     prompts, _ = fit_prompts(
-        dataset.load(sys.argv[1], config), config, AutoTokenizer.from_pretrained(MODEL), None, None, NEW_TOKENS
+        DatasetTask(dataset.load(sys.argv[1], config), config, shared_grader()),
+        AutoTokenizer.from_pretrained(MODEL),
+        None,
+        None,
+        NEW_TOKENS,
     )
     sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0}
     plain.generate(model, [prompts[0].tokens], 2, **sampling)

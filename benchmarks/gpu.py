@@ -10,13 +10,17 @@ from importlib.util import find_spec
 
 import torch
 
-from benchmarks import plain, tiny
 from benchmarks.common import timed
-from benchmarks.equivalence import engine_for, gradient_gap, sample, sampler_gap
-from curverl.engine.adapters import new_adapter
-from curverl.engine.engine import Engine
-from curverl.engine.objective import Branches, Completion, Objective
-from curverl.engine.rollouts import Decoding, Request
+from curverl.learner.batch import Completion, Objective, Sequences
+from curverl.learner.loss import PolicyGradient
+from curverl.learner.passes import Passes
+from curverl.models.adapters import new_adapter
+from curverl.models.hardware import choose_budgets
+from curverl.models.network import Network
+from curverl.rollouts.engine import Request, SamplingParams
+from curverl.rollouts.local.engine import LocalEngine
+from tests.support import plain, tiny
+from tests.support.equivalence import engine_for, gradient_gap, passes_for, sample, sampler_gap
 
 QWEN3_1_7B = {
     "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28,
@@ -28,57 +32,59 @@ ROLLOUTS = 8
 def check_equivalence(device):
     for family in "llama", "qwen3", "gpt2", "gemma2":
         for precision, tolerance in ("fp32", 1e-3), ("bf16", 0.15):
-            engine = engine_for(family, device, precision)
+            engine, passes = engine_for(family, device, precision), passes_for(family, device, precision)
             gaps = (
                 sampler_gap(engine),
-                gradient_gap(engine),
-                gradient_gap(engine_for(family, device, precision, train_budget=8)),
+                gradient_gap(passes),
+                gradient_gap(passes_for(family, device, precision, budget=8)),
             )
             print(
                 f"{family} in {precision}: sampler {gaps[0]:.1e}, gradient {gaps[1]:.1e}, "
                 f"with recomputation {gaps[2]:.1e}"
             )
-            assert engine.is_fast
+            assert engine.is_fast and passes.is_fast
             assert max(gaps) < tolerance
 
 
-def our_step(engine, prompts, new_tokens):
+def our_step(engine, passes, prompts, new_tokens):
     """Pauses after sampling."""
     rollouts = sample(
-        engine, Decoding(new_tokens), [Request(prompt, (slot,), range(ROLLOUTS)) for slot, prompt in enumerate(prompts)]
+        engine,
+        SamplingParams(new_tokens),
+        [Request(prompt, (slot,), range(ROLLOUTS)) for slot, prompt in enumerate(prompts)],
     )
     yield (tokens := sum(len(rollout.tokens) for rollout in rollouts))
-    groups = [Branches(prompt, []) for prompt in prompts]
+    groups = [Sequences(prompt, []) for prompt in prompts]
     for rollout in rollouts:
         groups[rollout.request].completions.append(Completion(rollout.tokens, rollout.index % 2 - 0.5, 1))
-    engine.run(groups, 1.0, Objective(tokens))
+    passes.run(groups, 1.0, Objective(PolicyGradient(), tokens))
 
 
-def plain_step(engine, prompts, new_tokens):
+def plain_step(engine, passes, prompts, new_tokens):
     rows = [prompt for prompt in prompts for _ in range(ROLLOUTS)]
     with engine.network.autocast():
-        completions = plain.generate(engine.model, rows, new_tokens, do_sample=True, top_k=0)
+        completions = plain.generate(engine.network.policy, rows, new_tokens, do_sample=True, top_k=0)
     yield (tokens := sum(map(len, completions)))
     pairs = list(zip(rows, completions, strict=True))
     for start in range(0, len(pairs), ROLLOUTS):
         with engine.network.autocast():
-            logprobs = plain.padded_logprobs(engine.model, pairs[start : start + ROLLOUTS])
+            logprobs = plain.padded_logprobs(engine.network.policy, pairs[start : start + ROLLOUTS])
         (-sum((index % 2 - 0.5) * logp.sum() for index, (logp, _) in enumerate(logprobs)) / tokens).backward()
 
 
-def seconds_a_token(step, engine, adamw, prompts, new_tokens):
+def seconds_a_token(step, engine, passes, adamw, prompts, new_tokens):
     on_gpu = torch.cuda.is_available()
 
     def finish(running):
         next(running, None)
-        torch.nn.utils.clip_grad_norm_(engine.model.parameters(), 0.3)
+        torch.nn.utils.clip_grad_norm_(engine.network.policy.parameters(), 0.3)
         adamw.step()
         adamw.zero_grad()
         if on_gpu:
             torch.cuda.synchronize()
 
     def whole(length):
-        running = step(engine, prompts, length)
+        running = step(engine, passes, prompts, length)
         return *timed(lambda: next(running)), timed(lambda: finish(running))[0]
 
     whole(min(new_tokens, 32))
@@ -117,16 +123,19 @@ def main():
     model = new_model()
     if options.lora_rank:
         model = new_adapter(model.bfloat16(), "base", options.lora_rank, 2 * options.lora_rank, 0)
-    engine, adamw = Engine(model, tokenizer, "bf16"), torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    assert engine.is_fast
-    ours = seconds_a_token(our_step, engine, adamw, prompts, new_tokens)
+    network = Network(model, tokenizer, torch.bfloat16)
+    sample_budget, train_budget = choose_budgets(network)
+    engine, passes = LocalEngine(network, sample_budget), Passes(network, train_budget)
+    adamw = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+    assert engine.is_fast and passes.is_fast
+    ours = seconds_a_token(our_step, engine, passes, adamw, prompts, new_tokens)
     if "plain" in options.baselines:
-        theirs = seconds_a_token(plain_step, engine, adamw, prompts, new_tokens)
+        theirs = seconds_a_token(plain_step, engine, passes, adamw, prompts, new_tokens)
         print(f"{theirs / ours:.2f}x generate and a padded backward pass", flush=True)
     if "trl" in options.baselines and find_spec("trl"):
         from benchmarks.trl_step import trl_step
 
-        del model, engine, adamw
+        del model, network, engine, passes, adamw
         gc.collect()
         trl = trl_step(
             new_model(), chats, rollouts=ROLLOUTS, new_tokens=new_tokens, precision="bf16",

@@ -10,16 +10,18 @@ import random
 import re
 import sys
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 from benchmarks.common import plain_math_verify, timed
 from curverl import grade, jsonl
 from curverl.grading.golds import alternatives
-from curverl.grading.graders import Grader
+from curverl.grading.grader import Submission
 from curverl.grading.math.equivalence import NeedsAlgebra, NoAlgebra, is_right
-from curverl.grading.pool import Pool
-from curverl.problems import dataset
-from curverl.problems.config import ColumnSettings
+from curverl.grading.math.grader import MathGrader
+from curverl.grading.pool import Pool, Workers
+from curverl.tasks import dataset
+from curverl.tasks.settings import ColumnSettings
 
 
 def changed(gold):
@@ -99,11 +101,11 @@ def completions(path):
 
 def speed(paths):
     cases = [case for path in paths for case in completions(Path(path))]
-    with Grader() as grader:
-        for warming in [grader.submit(f"\\boxed{{\\sqrt{{{n}}}}}", "x") for n in range(32)]:
+    with closing(MathGrader(Workers())) as grader:
+        for warming in [grader.submit(Submission(f"\\boxed{{\\sqrt{{{n}}}}}", "x")) for n in range(32)]:
             warming.result()
         plain_math_verify("\\boxed{\\sqrt{2}}", "x")
-        ours, _ = timed(lambda: [verdict.result() for verdict in [grader.submit(*case) for case in cases]])
+        ours, _ = timed(lambda: [verdict.result() for verdict in [grader.submit(Submission(*case)) for case in cases]])
     theirs, _ = timed(lambda: [plain_math_verify(*case) for case in cases])
     boxed = sum("\\boxed" in completion for completion, _ in cases)
     print(

@@ -6,13 +6,16 @@ import torch
 from torch.profiler import profile
 
 from benchmarks.common import MODEL, machine
-from curverl.engine.engine import Engine
-from curverl.engine.hardware import choose_precision
-from curverl.engine.kernels import frozen_linears, lean_norms
-from curverl.engine.loading import load_model, load_tokenizer
-from curverl.engine.objective import Branches, Completion, Objective
-from curverl.engine.rollouts import Decoding, Request
-from curverl.engine.sampler import SharedPromptSampler, _Batch
+from curverl.learner.batch import Completion, Objective, Sequences
+from curverl.learner.loss import PolicyGradient
+from curverl.learner.passes import Passes
+from curverl.models import patches
+from curverl.models.hardware import DTYPES, choose_budgets, choose_precision
+from curverl.models.loading import load_model, load_tokenizer
+from curverl.models.network import Network
+from curverl.rollouts.engine import Request, SamplingParams
+from curverl.rollouts.local.scheduler import Scheduler, _Batch
+from curverl.rollouts.stopping import StopCriteria
 
 PROMPT_TOKENS = 110
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
@@ -30,13 +33,12 @@ def shares(work):
     return ", ".join(f"{name} {spent[name] / spent.total():.0%}" for name in ("products", "attention", "rest"))
 
 
-def decoding(engine, length):
+def decoding(network, length):
     requests = [Request(range(100 + slot, 100 + slot + PROMPT_TOKENS), (slot,), range(8)) for slot in range(8)]
-    batch = _Batch(SharedPromptSampler(engine.network, engine.endings, 1 << 20), requests, Decoding(length // 2 + 9))
+    batch = _Batch(Scheduler(network, StopCriteria.of(network), 1 << 20), requests, SamplingParams(length // 2 + 9))
     with (
-        engine.network.own_attention(),
-        frozen_linears(engine.network, 64),
-        lean_norms(engine.network),
+        network.own_attention(),
+        patches.applied(patches.frozen_linears(network, 64), patches.lean_norms(network)),
         torch.inference_mode(),
     ):
         batch.admit()
@@ -45,18 +47,24 @@ def decoding(engine, length):
         return shares(lambda: [batch._burst(batch.rows, batch._standing(batch.rows)) for _ in range(4)])
 
 
-def gradient(engine, length):
+def gradient(passes, length):
     completions = [Completion(range(1000 + n, 1000 + n + length), 0.5, 1) for n in range(min(8, 1200 // length))]
-    return shares(lambda: engine.run([Branches(range(PROMPT_TOKENS), completions)], 1.0, Objective(1)))
+    return shares(
+        lambda: passes.run([Sequences(range(PROMPT_TOKENS), completions)], 1.0, Objective(PolicyGradient(), 1))
+    )
 
 
 if __name__ == "__main__":
     cpu = torch.device("cpu")
-    engine = Engine(
-        load_model(MODEL, torch.float32, cpu, False), load_tokenizer(MODEL, False)[0], choose_precision("auto", cpu)
+    network = Network(
+        load_model(MODEL, torch.float32, cpu, False),
+        load_tokenizer(MODEL, False)[0],
+        DTYPES[choose_precision("auto", cpu)],
     )
+    passes = Passes(network, choose_budgets(network)[1])
     print(machine())
     for length in 16, 192, 1024:
         print(
-            f"{length:5} tokens. Decoding: {decoding(engine, length)}. Gradient: {gradient(engine, length)}", flush=True
+            f"{length:5} tokens. Decoding: {decoding(network, length)}. Gradient: {gradient(passes, length)}",
+            flush=True,
         )

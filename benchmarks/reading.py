@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.common import in_fresh_process, peak_gb, timed
 from curverl import jsonl
-from curverl.problems import dataset
-from curverl.problems.config import ColumnSettings
+from curverl.tasks import dataset
+from curverl.tasks.settings import ColumnSettings
 
 
 def write(path, count):

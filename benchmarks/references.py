@@ -4,7 +4,6 @@ import numpy as np
 from scipy.stats import beta
 
 from curverl import Estimator
-from curverl.weighting.groups import Groups
 
 ROLLOUTS, HALF_BIN, TRIALS = 8, 1 / 18, 100
 REFERENCES = ("histogram", "kde", "streaming")
@@ -14,7 +13,7 @@ HARD, EASY = beta(1.5, 4), beta(4, 1.5)
 def feed(estimator, rates):
     """Two rewards around each rate, so that its group is useful and its mean is the rate."""
     spread = np.minimum(rates, 1 - rates)[:, None] * np.resize([0.5, -0.5], ROLLOUTS)
-    return estimator._advance(rates[:, None] + spread).weights
+    return estimator.advance(rates[:, None] + spread).weights
 
 
 def error(reference, prompts, after_jump, random):
@@ -24,14 +23,14 @@ def error(reference, prompts, after_jump, random):
         feed(estimator, random.beta(*source.args, prompts))
     rates = random.beta(*truth.args, 500)
     exact = 1 - truth.cdf(rates - HALF_BIN) / truth.cdf(rates + HALF_BIN)
-    return np.abs(estimator._weights(Groups.of_rates(rates, ROLLOUTS)) - exact).mean()
+    return np.abs(estimator.weights_at(rates, ROLLOUTS) - exact).mean()
 
 
 def deviation(rule, rollouts, random, **options):
     """The total variation between the prompt distributions w(p) and w(G(p)) G'(p). Invariance makes it 0."""
     rates = random.beta(2, 2, 50_000)
     moved, slope = np.expm1(2 * rates) / np.expm1(2), 2 * np.exp(2 * rates) / np.expm1(2)
-    before, after = (Estimator(rule, **options)._weights(Groups.of_rates(p, rollouts)) for p in (rates, moved))
+    before, after = (Estimator(rule, **options).weights_at(p, rollouts) for p in (rates, moved))
     return np.abs(before / before.sum() - after * slope / (after * slope).sum()).sum() / 2
 
 

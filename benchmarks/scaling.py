@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 
 import curverl
-from benchmarks import tiny
 from benchmarks.common import in_fresh_process, peak_gb
 from curverl import jsonl
 from curverl.runs.run import Run
+from tests.support import tiny
 
 
 def one_step(options):

@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.common import MODEL, in_fresh_process, machine, matmul_limit, peak_gb
 from curverl import TrainConfig, jsonl
-from curverl.engine.hardware import DTYPES, choose_precision
-from curverl.engine.objective import Branches, Completion, Objective
-from curverl.problems import dataset
-from curverl.problems.prompts import messages
-from curverl.training.assembly import assembled
-from curverl.training.config import make_estimator
+from curverl.learner.batch import Completion, Objective, Sequences
+from curverl.learner.loss import PolicyGradient
+from curverl.models.hardware import DTYPES, choose_precision
+from curverl.tasks import dataset
+from curverl.tasks.prompts import messages
+from tests.support.assembling import trainer_for
 
 COIN = f"{Path(__file__).with_name('coin.py')}:flip"
 
@@ -32,9 +32,9 @@ def operations(network, groups, trained_weights):
     attention = 4 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
     total = 0
     for group in groups:
-        stem, lengths = len(group.prompt.tokens) - 1, [len(g.rollout.tokens) for g in group.members]
-        linear = 2 * body * stem + 2 * (body + head) * sum(lengths)
-        pairs = stem**2 / 2 + sum(n * stem + n**2 / 2 for n in lengths)
+        prefix, lengths = len(group.prompt.tokens) - 1, [len(g.rollout.tokens) for g in group.members]
+        linear = 2 * body * prefix + 2 * (body + head) * sum(lengths)
+        pairs = prefix**2 / 2 + sum(n * prefix + n**2 / 2 for n in lengths)
         total += linear * (1 + group.has_gradient * (2 + trained_weights)) + attention * pairs * (
             1 + 3 * group.has_gradient
         )
@@ -50,20 +50,20 @@ def our_step(options, problems, every):
             model=options.model, data=data, out=f"{folder}/run", grader=COIN, prompts=len(rows), steps=3, rule="grpo",
             max_new_tokens=options.new_tokens, lora_rank=options.lora_rank, precision=options.precision, device="cpu",
         )  # fmt: skip
-        with assembled(config, dataset.load(str(data), config), make_estimator(config)) as trainer:
+        with trainer_for(config) as trainer:
             collector, drawn = trainer.collector, []
-            decoding, collect = collector.examiner.decoding, collector.collect
+            params, collect = collector.params, collector.collect
             # Warm up on responses that end at once, and on part of one group at full length. That leaves the
             # optimiser's state and the heap as every later step finds them.
-            vars(decoding)["stop"] = tuple(string.printable)
-            trainer._train_step(1)
-            vars(decoding)["stop"] = ()
+            vars(params)["stop"] = tuple(string.printable)
+            trainer.step(1)
+            vars(params)["stop"] = ()
             completions = [Completion(range(n, n + options.new_tokens), 1.0, 1) for n in range(4)]
-            trainer.policy.engine.run([Branches(range(100), completions)], 1.0, Objective(1))
-            trainer.policy.engine.model.zero_grad()
-            vars(collector)["collect"] = lambda step: drawn.extend(collect(step)) or drawn
-            row = trainer._train_step(2)
-            work = operations(trainer.policy.engine.network, drawn, not options.lora_rank)
+            trainer.learner.passes.run([Sequences(range(100), completions)], 1.0, Objective(PolicyGradient(), 1))
+            trainer.learner.network.policy.zero_grad()
+            vars(collector)["collect"] = lambda *given, **named: drawn.extend(collect(*given, **named)) or drawn
+            row = trainer.step(2)
+            work = operations(trainer.learner.network, drawn, not options.lora_rank)
     return {"seconds": row["step_seconds"], "operations": work} | {
         key: row[key] for key in ("tokens", "useful_groups", "sample_seconds", "gradient_seconds")
     }

@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 
 from curverl import Estimator
-from curverl.weighting.kernel import Kernel
-from curverl.weighting.selection import Drawing, Selector
+from curverl.training.kernel import Kernel
 from study.protocol import _RULES, OPTIONS, RULES, Rung, plus, result
+from tests.support.curricula import Drawing
 
 CLASSES, WIDTH, PROMPTS, ROLLOUTS = 200, 32, 256, 8
 
@@ -59,16 +59,17 @@ def run(folder, scratch, settings, split, optimiser=adam):
         settings.get("rule", "curverl"), settings.get("window", 10), **settings.get("rule_options", {})
     )
     kernel = Kernel.of_embeddings(contexts, seed) if "kernel" in settings else None
-    drawing = Drawing(
-        settings.get("prompt_sampling", False), curriculum_steps=settings["curriculum_steps"], kernel=kernel
-    )
+    drawing = {key: settings[key] for key in ("prompt_sampling", "curriculum_steps") if key in settings}
     rollouts = settings.get("rollouts", ROLLOUTS)
-    selector, random = Selector(estimator, len(labels), rollouts, seed, drawing), np.random.default_rng(seed)
+    curriculum, random = (
+        Drawing(estimator, len(labels), rollouts, seed, kernel=kernel, **drawing),
+        np.random.default_rng(seed),
+    )
     for step in range(1, settings["steps"] + 1):
-        prompts = selector.draw(settings.get("prompts", PROMPTS))
+        prompts = curriculum.draw(settings.get("prompts", PROMPTS))
         chances = policy(weights, contexts[prompts])
         actions = draw(chances, rollouts, random)
-        preview = selector.advance(prompts, actions % CLASSES == labels[prompts, None])
+        preview = curriculum.advance(prompts, actions % CLASSES == labels[prompts, None])
         pulls = np.bincount(actions.ravel(), preview.advantages.ravel(), chances.size).reshape(chances.shape)
         gradient = (
             contexts[prompts].T

@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from benchmarks import tiny
 from curverl import files, jsonl
 from study.language import train_and_score
 from study.protocol import OPTIONS, RULES, Rung, plus
+from tests.support import tiny
 
 # The tokenizer drops other characters, so of the prefix below the model sees "{". The plus is a letter, so that
 # repeating the problem is no answer.
@@ -16,21 +16,21 @@ _SIZES = {"dev": 128, "test": 192, "train": 1024}
 _PRETRAINED_TO = 0.25
 
 
-def _sum(chooser):
-    digits = chooser.choice([1, 2, 2, 3, 3, 3, 4, 4, 4])
-    a, b = (chooser.randrange(10**digits) for _ in range(2))
+def _sum(sampler):
+    digits = sampler.choice([1, 2, 2, 3, 3, 3, 4, 4, 4])
+    a, b = (sampler.randrange(10**digits) for _ in range(2))
     return {"problem": f"{a}p{b}", "answer": str(a + b), "digits": digits}
 
 
 def prepare(folder):
     if (folder / "start").exists():
         return
-    chooser, held_out = random.Random(0), set()
+    sampler, held_out = random.Random(0), set()
     folder.mkdir(parents=True, exist_ok=True)
     for split, size in _SIZES.items():
         rows = {}
         while len(rows) < size:
-            if (row := _sum(chooser))["problem"] not in held_out:
+            if (row := _sum(sampler))["problem"] not in held_out:
                 rows[row["problem"]] = row
         held_out |= rows.keys() if split != "train" else set()
         with files.replacing(folder / f"{split}.jsonl") as partial:
@@ -42,7 +42,7 @@ def prepare(folder):
     )
     adamw, pass_rate = torch.optim.AdamW(model.parameters(), 3e-3, (0.9, 0.98)), 0
     while pass_rate < _PRETRAINED_TO:
-        rows = [row for row in (_sum(chooser) for _ in range(128)) if row["problem"] not in held_out]
+        rows = [row for row in (_sum(sampler) for _ in range(128)) if row["problem"] not in held_out]
         batch = tokenizer([f"{row['problem']}{{{row['answer']}}}" for row in rows], padding=True, return_tensors="pt")
         tokens = batch["input_ids"]
         is_answer = ((tokens == tokenizer.convert_tokens_to_ids("{")).cumsum(1)[:, :-1] > 0) * batch["attention_mask"][

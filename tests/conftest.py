@@ -47,7 +47,7 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from benchmarks import tiny
+    from tests.support import tiny
 
     return tiny.save(tmp_path_factory.mktemp("tiny"), alphabet=ALPHABET)
 

@@ -7,15 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from curverl.evaluation.config import EvalConfig
+    from curverl.advantages import theory
+    from curverl.advantages.estimator import Estimator, Preview
+    from curverl.advantages.rules import Rule
     from curverl.evaluation.evaluate import evaluate
-    from curverl.grading.graders import grade
+    from curverl.evaluation.settings import EvalConfig
+    from curverl.grading.registry import grade
     from curverl.stats.passk import pass_at_k
-    from curverl.training.config import TrainConfig
+    from curverl.training.settings import TrainConfig
     from curverl.training.train import train
-    from curverl.weighting import theory
-    from curverl.weighting.estimator import Estimator, Preview
-    from curverl.weighting.rules import Rule
 
 __all__ = [
     "Estimator",
@@ -32,13 +32,13 @@ __all__ = [
 
 # Loaded on first use, so that grading workers start quickly and scoring never imports torch.
 _HOMES = {
-    "Estimator": "weighting.estimator",
-    "EvalConfig": "evaluation.config",
-    "Preview": "weighting.estimator",
-    "Rule": "weighting.rules",
-    "TrainConfig": "training.config",
+    "Estimator": "advantages.estimator",
+    "EvalConfig": "evaluation.settings",
+    "Preview": "advantages.estimator",
+    "Rule": "advantages.rules",
+    "TrainConfig": "training.settings",
     "evaluate": "evaluation.evaluate",
-    "grade": "grading.graders",
+    "grade": "grading.registry",
     "pass_at_k": "stats.passk",
     "train": "training.train",
 }
@@ -46,7 +46,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "theory":
-        return import_module("curverl.weighting.theory")
+        return import_module("curverl.advantages.theory")
     if name not in _HOMES:
         raise AttributeError(f"module 'curverl' has no attribute {name!r}")
     return getattr(import_module(f"curverl.{_HOMES[name]}"), name)

@@ -20,7 +20,7 @@ class Stopped(KeyboardInterrupt):
 
 
 class RankDied(Stopped):
-    """The team is no longer whole, so nothing more can be saved."""
+    """A process of the run is gone, so nothing more can be saved."""
 
 
 def harmless(text: str) -> str:

@@ -1,10 +1,11 @@
 """Reading and appending JSON lines, within stated limits."""
 
+import hashlib
 import json
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -94,6 +95,14 @@ def _to_the_cut(whole: Iterator[str]) -> Iterator[str]:
         if error.reason != "unexpected end of data":
             raise
         yield "{"  # The file ends inside a character, so its last line is half written.
+
+
+def digest(values: Iterable[object]) -> str:
+    """A short fingerprint of values as JSON would hold them."""
+    whole = hashlib.sha256()
+    for value in values:
+        whole.update(json.dumps(value, default=str, sort_keys=True).encode())
+    return whole.hexdigest()[:16]
 
 
 def append(path: Path, rows: list[Row], *, durable: bool = False) -> None:

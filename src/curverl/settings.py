@@ -4,7 +4,7 @@ import sys
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -27,6 +27,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
 Counts = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_split)]
 Texts = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)]
 Source = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+S = TypeVar("S", bound="Settings")
 
 
 def flag(key: str) -> str:
@@ -95,6 +96,10 @@ class Settings(BaseModel):
             nested = [f"{name}.{inner}" for name, kind in cls.sections().items() for inner in kind.model_fields]
             return f"{origin}unknown key {excerpt(key)}; {suggest(key, [*cls.model_fields, *nested])}"
         return f"{origin + key if origin else flag(key)}: {message}, not {excerpt(problem['input'])}"
+
+    def part(self, kind: type[S]) -> S:
+        """Those of these settings that `kind` has, and no others."""
+        return cast(S, kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields}))
 
     def flat(self) -> dict[str, Any]:
         """Plain values by dotted key."""

@@ -9,24 +9,29 @@ import pytest
 from rich.console import Console
 
 from curverl import EvalConfig, TrainConfig, progress
+from curverl.cli.flags import Parser
 from curverl.cli.main import _COMMANDS
-from curverl.problems.builtin import HUB
+from curverl.tasks.builtin import HUB
 from tests.helpers import ROOT, write_lines
 
 
 @pytest.mark.parametrize("command", _COMMANDS)
-def test_every_flag_has_help_and_stands_in_the_docs(cli, capsys, command):
+def test_every_flag_says_what_it_does_and_stands_in_the_docs(cli, monkeypatch, command):
+    actions = []
+    monkeypatch.setattr(Parser, "print_help", lambda parser: actions.extend(parser._actions))
     with pytest.raises(SystemExit, match="0"):
         cli(command, "--help")
-    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    named = set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE))
-    assert {flag for flag in named if flag not in docs and flag.replace("--eval-", "--") not in docs} == set()
+    assert [a.dest for a in actions if len((a.help or "").partition("Default:")[0].split()) < 2] == []
+    documented = {flag for page in (ROOT / "docs").glob("*.md") for flag in re.findall(r"--[a-z-]+", page.read_text())}
+    named = {a.option_strings[0].replace("--eval-", "--") for a in actions if a.option_strings}
+    assert named - documented - {"-h", "--every"} == set()
 
 
 def test_scoring_and_reporting_load_no_torch(tmp_path):
     samples = write_lines(tmp_path / "s.jsonl", [{"problem_id": 1, "gold": 1, "completion": "1"}])
     script = (
-        "import sys, curverl, curverl.report.page; from curverl.cli.main import main\n"
+        "import sys, curverl, curverl.report.page; from curverl.cli.flags import Parser
+from curverl.cli.main import main\n"
         f"curverl.Estimator().step([[0, 1]]); assert main(['score', {str(samples)!r}]) == 0\n"
         "sys.exit(bool({'torch', 'transformers'} & sys.modules.keys()))"
     )

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 import curverl
-from benchmarks import tiny
 from tests.helpers import ALPHABET, flags, read_lines, write_lines
+from tests.support import tiny
 
 
 @pytest.fixture

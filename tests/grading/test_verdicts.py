@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from curverl import grade
 from curverl.grading.boxes import last_box
-from curverl.grading.graders import shared_grader
 from curverl.grading.math.notation import normalise
 from curverl.grading.math.reading import PLAIN, read, read_answer
-from curverl.problems import dataset
-from curverl.problems.config import ColumnSettings
+from curverl.grading.registry import shared_grader
+from curverl.tasks import dataset
+from curverl.tasks.settings import ColumnSettings
 from tests.helpers import read_lines, shared
 
 # gold: (right answers, wrong answers)

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from curverl import grade
-from curverl.grading.graders import shared_grader
+from curverl.grading.registry import shared_grader
 
 
 def read_kinds():

@@ -1,18 +1,20 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
 
 from curverl import grade
-from curverl.grading.config import GraderSettings
-from curverl.grading.graders import Grader
+from curverl.grading.grader import Submission
+from curverl.grading.registry import make_grader
+from curverl.grading.settings import GraderSettings
 from tests.helpers import GRADERS, start, wait_for, write_lines
 
 
 def grader(name="math", **settings):
-    return Grader(GraderSettings(grader=name, grader_workers=1, **settings))
+    return closing(make_grader(GraderSettings(grader=name, grader_workers=1, **settings)))
 
 
 def children():
@@ -22,7 +24,7 @@ def children():
 def test_a_bomb_costs_one_deadline_and_harms_no_answer_queued_behind_it():
     bombs = ["9^{9^{9^9}}", "(10^{9})!", "(" * 900 + "1" + ")" * 900]
     with grader(grader_timeout=2) as judge:
-        asked = [judge.submit(rf"\boxed{{{answer}}}", r"2\sqrt{2}") for answer in [*bombs, r"\sqrt{8}"]]
+        asked = [judge.submit(Submission(rf"\boxed{{{answer}}}", r"2\sqrt{2}")) for answer in [*bombs, r"\sqrt{8}"]]
         verdicts = [verdict.result() for verdict in asked]
     assert [verdict.reward for verdict in verdicts] == [0, 0, 0, 1]
     assert [verdict.timed_out for verdict in verdicts] == [True, True, True, False]
@@ -31,10 +33,10 @@ def test_a_bomb_costs_one_deadline_and_harms_no_answer_queued_behind_it():
 def test_a_dead_worker_is_replaced_and_none_is_left():
     others = children()
     with grader() as judge:
-        judge.submit(r"\boxed{\sqrt{4}}", "2").result()
+        judge.submit(Submission(r"\boxed{\sqrt{4}}", "2")).result()
         (worker,) = children() - others
         worker.children()[0].kill()
-        assert judge.submit(r"\boxed{\sqrt{9}}", "3").result().reward == 1
+        assert judge.submit(Submission(r"\boxed{\sqrt{9}}", "3")).result().reward == 1
     assert children() == others
 
 
@@ -62,7 +64,7 @@ def test_the_papers_grader_is_plain_math_verify():
 
     cases = [("The answer is 4.", "4"), (r"\boxed{4.5\times10^{33}}", "4.5e33"), (r"$\frac12$", "0.5"), ("5", "4")]
     with grader("math-verify") as judge:
-        ours = [judge.submit(*case).result().reward for case in cases]
+        ours = [judge.submit(Submission(*case)).result().reward for case in cases]
     assert (
         ours
         == [
@@ -79,7 +81,7 @@ def test_the_papers_grader_is_plain_math_verify():
 
 def test_a_users_grader_gets_what_it_names():
     with grader(f"{GRADERS}:with_extras") as judge:
-        assert judge.submit("c", "g", problem="p", row={"level": 3}, truncated=True).result().reward == 1
+        assert judge.submit(Submission("c", "g", problem="p", row={"level": 3}, truncated=True)).result().reward == 1
 
 
 def test_a_misbehaving_grader_gives_no_reward_and_says_why():
@@ -92,18 +94,18 @@ def test_a_misbehaving_grader_gives_no_reward_and_says_why():
     }
     with grader(f"{GRADERS}:misbehaving", grader_timeout=1) as judge:
         for completion, reason in reasons.items():
-            verdict = judge.submit(completion, "g").result()
+            verdict = judge.submit(Submission(completion, "g")).result()
             assert verdict.reward is None
             assert reason in verdict.failure
-        assert judge.submit("fine", "g").result().reward == 0.25
+        assert judge.submit(Submission("fine", "g")).result().reward == 0.25
 
 
 @pytest.mark.parametrize(
     ("name", "message"), [("one_argument", "completion, gold"), ("low_digits", "did you mean 'low_digit'")]
 )
 def test_a_grader_that_cannot_work_is_refused_at_once(name, message):
-    with pytest.raises(ValueError, match=message):
-        grader(f"{GRADERS}:{name}")
+    with pytest.raises(ValueError, match=message), grader(f"{GRADERS}:{name}") as judge:
+        assert judge.reads
 
 
 def test_a_completion_past_the_limit_is_refused():
@@ -134,7 +136,7 @@ def test_what_a_grader_starts_ends_with_it(tmp_path, end):
 
 
 def test_an_error_inside_the_maths_grader_is_a_logged_wrong_answer(monkeypatch, caplog):
-    monkeypatch.setattr("curverl.grading.graders.is_right", lambda *_: 1 / 0)
+    monkeypatch.setattr("curverl.grading.math.grader.is_right", lambda *_: 1 / 0)
     with grader() as judge:
-        verdict = judge.submit(r"\boxed{1}", "1").result()
+        verdict = judge.submit(Submission(r"\boxed{1}", "1")).result()
     assert (verdict.reward, "ZeroDivisionError" in verdict.failure, "counts as wrong" in caplog.text) == (0, True, True)

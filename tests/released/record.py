@@ -37,7 +37,7 @@ ESTIMATORS = {
 
 
 def inputs():
-    from benchmarks import tiny
+    from tests.support import tiny
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     tiny.save("model", alphabet=ALPHABET, initializer_range=0.2, **sizes)

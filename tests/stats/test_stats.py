@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest, ttest_1samp
 
-from benchmarks.coverage import SHAPES, coverage, paired_coverage
 from curverl import pass_at_k
 from curverl.stats.intervals import mean_of_benchmarks, paired_mean
 from curverl.stats.majority import majority_at_k
+from tests.support.coverage import SHAPES, coverage, paired_coverage
 
 
 @given(st.integers(1, 5000).flatmap(lambda n: st.tuples(st.just(n), st.integers(0, n), st.integers(1, n))))

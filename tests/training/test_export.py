@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import curverl
-from benchmarks import tiny
-from curverl.engine.fingerprint import fingerprint
-from curverl.engine.loading import load_model
 from curverl.errors import UserError
+from curverl.models.fingerprint import fingerprint
+from curverl.models.loading import load_model
 from tests.helpers import ALPHABET, weights
+from tests.support import tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CHAT = tiny.CHAT.replace(":", "?")

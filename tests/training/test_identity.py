@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import curverl
-from benchmarks import tiny
 from curverl.runs import formats
 from curverl.runs.run import Run
 from tests.helpers import ALPHABET, flags, metrics, same_weights, write_lines
+from tests.support import tiny
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import curverl
-from curverl.engine.engine import Engine
+from curverl.learner.passes import Passes
 from curverl.runs.run import Run
 from tests.helpers import finish, flags, line_count, metrics, same_weights, start, untimed, wait_for, write_lines
 
@@ -66,8 +66,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(recipe, number, tmp_path, mon
 def test_a_kill_in_mid_save_loses_no_saved_work(recipe, tmp_path):
     recipe |= {"steps": 6, "save_every": 2}
     script = (
-        "import os, sys, curverl, curverl.training.checkpoints as c; save = c.save_model\n"
-        "c.save_model = lambda *a: os.kill(os.getpid(), 9) if '000004' in str(a[2]) else save(*a)\n"
+        "import os, sys, curverl, curverl.models.export as e; save = e.ModelWriter.save\n"
+        "e.ModelWriter.save = lambda *a: os.kill(os.getpid(), 9) if '000004' in str(a[1]) else save(*a)\n"
         f"curverl.train({recipe!r})"
     )
     assert start("-c", script).wait(200) == -9
@@ -108,14 +108,14 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(recipe, name, t
 
 
 def test_a_non_finite_gradient_never_reaches_the_weights(recipe, monkeypatch):
-    run, real = curverl.train(recipe, steps=2), Engine.run
+    run, real = curverl.train(recipe, steps=2), Passes.run
 
-    def poisoned(engine, *arguments):
-        result = real(engine, *arguments)
-        next(engine.model.parameters()).grad[0, 0] = torch.inf
+    def poisoned(passes, *arguments):
+        result = real(passes, *arguments)
+        next(passes.network.policy.parameters()).grad[0, 0] = torch.inf
         return result
 
-    monkeypatch.setattr(Engine, "run", poisoned)
+    monkeypatch.setattr(Passes, "run", poisoned)
     with pytest.raises(ValueError, match="not finite for 3 steps"):
         curverl.train(recipe, steps=9, save_every=1, keep_checkpoints=1)
     assert [row["grad_norm"] is None for row in metrics(run)] == [False, False, True, True, True]

@@ -6,21 +6,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import curverl
-from benchmarks import plain, tiny
 from curverl import TrainConfig
-from curverl.engine.engine import Engine
-from curverl.problems import dataset
-from curverl.training.assembly import assembled
-from curverl.training.config import make_estimator
-from curverl.training.optimiser import learning_rate
+from curverl.learner.optimiser import learning_rate
+from curverl.learner.passes import Passes
 from tests.helpers import ALPHABET, GRADERS, flags, metrics, read_lines, same_weights, untimed, write_lines
+from tests.support import plain, tiny
+from tests.support.assembling import trainer_for
 
 pytestmark = pytest.mark.usefixtures("no_report")
-
-
-def trainer_for(recipe, **changes):
-    config = TrainConfig.load(recipe, **changes)
-    return assembled(config, dataset.load(config.data, config), make_estimator(config))
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora_rank": 4, "lr": 3e-2}, {"rule": "curverl-plus"}, {"precision": "bf16"}])
@@ -60,12 +53,12 @@ def test_every_family_trains_and_reloads(recipe, family, tmp_path):
 def test_a_steps_gradient_is_that_of_the_plain_formula(recipe, changes):
     """One rollout at a time, with nothing skipped or merged."""
     grader, recipe["rule"] = f"{GRADERS}:only_on_sums", "maxrl"
-    with trainer_for(
-        recipe, prompts=10, rollouts=24, max_new_tokens=6, temperature=0.7, stop=list("01789"), grader=grader, **changes
-    ) as trainer:
-        config, model = trainer.config, trainer.policy.engine.model
-        trainer._train_step(1)
-        groups = trainer.collector.collect(2)
+    recipe |= {"prompts": 10, "rollouts": 24, "max_new_tokens": 6, "temperature": 0.7, "stop": list("01789")}
+    config = TrainConfig.load(recipe, grader=grader, **changes)
+    with trainer_for(config) as trainer:
+        model = trainer.learner.network.policy
+        trainer.step(1)
+        _, groups = trainer.collect(2)
         rewards = np.array([[g.verdict.reward for g in group.members] for group in groups])
         truncated = np.array([[g.rollout.truncated for g in group.members] for group in groups])
         kept = ~truncated if config.truncated == "leave-out" else np.ones_like(truncated)
@@ -73,8 +66,8 @@ def test_a_steps_gradient_is_that_of_the_plain_formula(recipe, changes):
             np.array([group.rewards for group in groups])[kept],
             np.where(truncated & (config.truncated == "zero"), 0, rewards)[kept],
         )
-        advantages = trainer.selector.estimator.preview(rewards, mask=kept).advantages
-        done = trainer.policy.backward(groups, advantages)
+        advantages = trainer.estimator.preview(rewards, mask=kept).advantages
+        done = trainer.learner.backward(groups, advantages)
     ours = plain.gradients(model)
 
     pairs = [
@@ -111,7 +104,7 @@ def test_truncated_responses_can_be_zeroed_or_left_out(recipe, tmp_path):
 def test_the_schedule_warms_up_and_decays(recipe):
     def rates(decay):
         return [
-            learning_rate(TrainConfig.load(recipe, lr=1, steps=6, warmup_steps=2, lr_decay=decay), step)
+            learning_rate(TrainConfig.load(recipe, lr=1, steps=6, warmup_steps=2, lr_decay=decay), step, 6)
             for step in range(1, 7)
         ]
 
@@ -121,14 +114,14 @@ def test_the_schedule_warms_up_and_decays(recipe):
 
 
 def test_the_update_is_clipped_adamw(recipe):
-    with trainer_for(recipe, grad_clip=0.01, warmup_steps=2) as trainer:
-        ours, stock = trainer.policy.engine.model, AutoModelForCausalLM.from_pretrained(recipe["model"])
+    with trainer_for(recipe | {"grad_clip": 0.01, "warmup_steps": 2}) as trainer:
+        ours, stock = trainer.learner.network.policy, AutoModelForCausalLM.from_pretrained(recipe["model"])
         adamw = torch.optim.AdamW(stock.parameters(), betas=(0.9, 0.999), weight_decay=0.01)
         for step, lr in (1, 0.005), (2, 0.01):
             for one, other in zip(ours.parameters(), stock.parameters(), strict=True):
                 one.grad = step * torch.randn_like(one)
                 other.grad = one.grad.clone()
-            assert trainer.optimiser.step(step) == pytest.approx(
+            assert trainer.optimiser.step(step).grad_norm == pytest.approx(
                 float(torch.nn.utils.clip_grad_norm_(stock.parameters(), 0.01))
             )
             adamw.param_groups[0]["lr"] = lr
@@ -137,7 +130,7 @@ def test_the_update_is_clipped_adamw(recipe):
 
 
 def test_groups_without_a_gradient_cost_no_pass(recipe, monkeypatch):
-    monkeypatch.setattr(Engine, "run", lambda *_: pytest.fail("ran the model"))
+    monkeypatch.setattr(Passes, "run", lambda *_: pytest.fail("ran the model"))
     assert [row["trained_tokens"] for row in metrics(curverl.train(recipe, grader=f"{GRADERS}:never", steps=1))] == [0]
 
 
@@ -201,10 +194,12 @@ def test_a_lora_checkpoint_is_the_adapter_alone_and_evaluates_as_the_model_does(
 
 
 def test_under_bf16_a_lora_base_has_no_fp32_copy(recipe):
-    with trainer_for(recipe, lora_rank=2, precision="bf16") as trainer:
-        assert trainer._train_step(1)["grad_norm"] > 0
-        kinds = {(parameter.requires_grad, parameter.dtype) for parameter in trainer.policy.engine.model.parameters()}
-        assert trainer.policy.engine.is_fast
+    with trainer_for(recipe | {"lora_rank": 2, "precision": "bf16"}) as trainer:
+        assert trainer.step(1)["grad_norm"] > 0
+        kinds = {
+            (parameter.requires_grad, parameter.dtype) for parameter in trainer.learner.network.policy.parameters()
+        }
+        assert trainer.engine.is_fast and trainer.learner.passes.is_fast
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
 

@@ -9,11 +9,13 @@ from curverl import usercode
 from curverl.cli import printing
 from curverl.cli.flags import Parser
 from curverl.cli.printing import say
-from curverl.grading.config import GraderSettings
-from curverl.problems import dataset
-from curverl.problems.config import ColumnSettings, PromptSettings
-from curverl.problems.export import write_verl
-from curverl.problems.prompts import fit_prompts, render, warn_of_format
+from curverl.grading.registry import make_grader
+from curverl.grading.settings import GraderSettings
+from curverl.tasks import dataset
+from curverl.tasks.dataset_task import DatasetTask
+from curverl.tasks.export import write_verl
+from curverl.tasks.settings import ColumnSettings, PromptSettings
+from curverl.tasks.tokenizing import fit_prompts
 
 _SHOWN_CHARACTERS = 4000
 
@@ -39,13 +41,13 @@ def data(parser: Parser, arguments: list[str]) -> None:
     flags, tokenizer = _DataFlags.load(**values), None
     grader = GraderSettings.load(grader=flags.grader).grader
     loaded = dataset.load(source, flags, maths=not usercode.is_reference(grader), keep_rows=bool(to_verl))
-    warn_of_format(loaded, flags, grader)
+    task = DatasetTask(loaded, flags, make_grader(GraderSettings(grader=grader)))
     skipped = loaded.skipped_lines()
     if flags.model:
-        from curverl.engine.loading import load_tokenizer
+        from curverl.models.loading import load_tokenizer
 
         tokenizer, context = load_tokenizer(flags.model, flags.trust_remote_code)
-        prompts, _ = fit_prompts(loaded, flags, tokenizer, context, flags.max_prompt_tokens, None)
+        prompts, _ = fit_prompts(task, tokenizer, context, flags.max_prompt_tokens, None)
         skipped += [f"{dropped} with an over-long prompt"] if (dropped := len(loaded.problems) - len(prompts)) else []
         loaded.problems[:] = [prompt.problem for prompt in prompts]
     if to_verl:
@@ -66,4 +68,4 @@ def data(parser: Parser, arguments: list[str]) -> None:
     printing.table(facts + ([["Written to", str(to_verl)]] if to_verl else []), 2)
     first = loaded.problems[0]
     say(f"\nThe first prompt{'' if tokenizer else ', before any chat template (--model adds it)'}:")
-    say(f"{render(first, flags, tokenizer)[:_SHOWN_CHARACTERS]}\nIts gold: {first.gold}")
+    say(f"{''.join(task.ask(first, tokenizer))[:_SHOWN_CHARACTERS]}\nIts gold: {first.gold}")

@@ -14,7 +14,7 @@ from curverl.settings import Names, Settings
 
 class _WeightsFlags(Settings):
     rules: Names = ("curverl", "maxrl", "grpo", "reinforce")
-    """Default: curverl,maxrl,grpo,reinforce."""
+    """The rules to show. Default: curverl,maxrl,grpo,reinforce."""
     rule_options: dict[str, Any] = Field(default_factory=dict)
     """Each goes to the rules that take it."""
     window: int = Field(10, ge=0)

@@ -14,10 +14,10 @@ from curverl.errors import Stopped, UserError, suggest
 _COMMANDS = {
     "demo": ("training:demo", "Train a small model on sums, in a few minutes on a CPU."),
     "train": ("training:train", "Train a model on problems with verifiable answers."),
-    "eval": ("evaluation:evaluate", "Sample a model on benchmarks, and score it."),
-    "score": ("evaluation:score", "Score files of samples from any source."),
+    "eval": ("scores:evaluate", "Sample a model on benchmarks, and score it."),
+    "score": ("scores:score", "Score files of samples from any source."),
     "compare": ("training:compare", "Train several rules on paired seeds, and test their differences."),
-    "report": ("evaluation:report", "Write one HTML page about runs and evaluations."),
+    "report": ("scores:report", "Write one HTML page about runs and evaluations."),
     "data": ("data:data", "Show what a data set would be trained as."),
     "weights": ("inspection:weights", "Show what each rule would do with some pass rates."),
     "doctor": ("inspection:doctor", "Check this installation and its verl and TRL plug-ins."),

@@ -6,7 +6,7 @@ from curverl import jsonl
 from curverl.cli import printing
 from curverl.cli.flags import Parser
 from curverl.cli.printing import say
-from curverl.training.config import TrainConfig
+from curverl.training.settings import TrainConfig
 
 
 def demo(parser: Parser, arguments: list[str]) -> None:
@@ -43,7 +43,9 @@ def train(parser: Parser, arguments: list[str]) -> None:
 
 def compare(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--config", metavar="RECIPE.toml", help="Settings, which flags override.")
-    parser.add_argument("--rules", default="curverl,maxrl,grpo", help="Default: curverl,maxrl,grpo.")
+    parser.add_argument(
+        "--rules", default="curverl,maxrl,grpo", help="The rules to train with. Default: curverl,maxrl,grpo."
+    )
     parser.add_argument("--seeds", type=int, default=5, help="How many, counting on from --seed. Default: 5.")
     parser.add_settings(TrainConfig, leave_out={"rule"})
     values = parser.parse(arguments)

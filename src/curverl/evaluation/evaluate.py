@@ -2,21 +2,25 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from curverl import usercode
-from curverl.engine.config import ModelSettings, located
 from curverl.errors import UserError
-from curverl.evaluation.config import EvalConfig
-from curverl.grading.graders import Grader
-from curverl.problems.config import PromptSettings
-from curverl.runs.evaluation import Evaluation
+from curverl.evaluation.settings import EvalConfig
+from curverl.grading.registry import make_grader
+from curverl.models.settings import ModelSettings, located
+from curverl.runs.eval_folder import EvalFolder
 from curverl.runs.run import Run
+from curverl.tasks.settings import PromptSettings
 
 if TYPE_CHECKING:
-    from curverl.engine.engine import Engine
+    from transformers import PreTrainedTokenizerBase
+
+    from curverl.evaluation.evaluator import Evaluator
+    from curverl.rollouts.engine import RolloutEngine
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,7 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
     config = EvalConfig.load(config, **settings)
     if not config.data:
         raise UserError("--data is required, as a flag or as `data` in the recipe")
-    folder, weights, step = Evaluation(Path(config.out)), located(config.model), None
+    folder, weights, step = EvalFolder(Path(config.out)), located(config.model), None
     folder.check_free("evaluation")
     config = config.model_copy(update={"model": weights})
     if (run := Run(Path(weights))).kind == "run":
@@ -47,26 +51,30 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
             log.warning("%s was trained with --grader %s, but is graded by math unless you name it", run.path, used)
         config = EvalConfig.load(inherited | config.model_dump(exclude_unset=True))
 
-    from curverl.engine import hardware
-    from curverl.engine.loading import load_tokenizer
-    from curverl.engine.team import joined
-    from curverl.evaluation.exam import Exam, load_benchmarks
+    from curverl.distributed import init_world
+    from curverl.evaluation.evaluator import Evaluator, load_benchmarks
+    from curverl.models import hardware
+    from curverl.models.loading import load_tokenizer
 
-    benchmarks = load_benchmarks(config, config.grader)
-    device = hardware.choose_device(config.device)
-    tokenizer, context = load_tokenizer(weights, config.trust_remote_code)
-    with joined(device) as team, Grader(config) as grader:
-        asked = config.precision if config.precision != "auto" else folder.config().get("precision", "auto")
-        precision = team.lead(lambda: hardware.choose_precision(asked, device))
-        exam = Exam.prepare(config.model_copy(update={"precision": precision}), benchmarks, tokenizer, context)
-        return exam.sit(folder, step, cache(lambda: frozen_engine(weights, exam.config, tokenizer)), grader, team)
+    with closing(make_grader(config)) as grader:
+        benchmarks = load_benchmarks(config, config.part(PromptSettings), grader)
+        device = hardware.choose_device(config.device)
+        tokenizer, context = load_tokenizer(weights, config.trust_remote_code)
+        with init_world(device) as world:
+            asked = config.precision if config.precision != "auto" else folder.config().get("precision", "auto")
+            precision = world.on_main(lambda: hardware.choose_precision(asked, device))
+            evaluator = Evaluator.prepare(
+                config.model_copy(update={"precision": precision}), benchmarks, tokenizer, context
+            )
+            return evaluator.run(folder, step, cache(lambda: frozen_engine(weights, evaluator, tokenizer)), world)
 
 
-def frozen_engine(weights: str, settings: ModelSettings, tokenizer: Any) -> "Engine":
-    from curverl.engine import hardware
-    from curverl.engine.engine import Engine
-    from curverl.engine.loading import load_model
+def frozen_engine(weights: str, evaluator: "Evaluator", tokenizer: "PreTrainedTokenizerBase") -> "RolloutEngine":
+    """A local engine on these weights, for this evaluator's prompts."""
+    from curverl.models import hardware
+    from curverl.models.policy import frozen_network
+    from curverl.rollouts.local.engine import LocalEngine
 
-    dtype, device = hardware.DTYPES[settings.precision], hardware.choose_device(settings.device)
-    model = load_model(weights, dtype, device, settings.trust_remote_code).requires_grad_(False)
-    return Engine(model, tokenizer, settings.precision, settings.sample_budget)
+    network = frozen_network(weights, evaluator.config.part(ModelSettings), tokenizer)
+    evaluator.check_prompts(network)
+    return LocalEngine(network, hardware.choose_budgets(network, evaluator.config.sample_budget)[0])

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from curverl.errors import UserError, excerpt
-from curverl.evaluation.config import SampleColumns
-from curverl.grading.graders import MAX_COMPLETION_CHARACTERS
+from curverl.evaluation.settings import SampleColumns
+from curverl.grading.grader import MAX_COMPLETION_CHARACTERS
 from curverl.jsonl import Row
-from curverl.problems.columns import lookup
-from curverl.problems.tables import column_key, read_file
 from curverl.runs import formats
-from curverl.runs.evaluation import Evaluation
+from curverl.runs.eval_folder import EvalFolder
+from curverl.tasks.columns import lookup
+from curverl.tasks.tables import column_key, read_file
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def read_samples(files: Sequence[Path], columns: SampleColumns | None = None) ->
     wanted = {what: (given,) if (given := getattr(columns, f"{what}_column")) else _USUAL[what] for what in _USUAL}
     for file in files:
         chosen: dict[str, str | None] = {}
-        is_ours = Evaluation(file.parent).kind == "evaluation"
+        is_ours = EvalFolder(file.parent).kind == "evaluation"
         for number, (place, row) in enumerate(read_file(file, partial(_is_header, wanted), growing=True)):
             where = f"{file}, {place}"
             if is_ours:

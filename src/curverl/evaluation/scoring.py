@@ -3,17 +3,18 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
-from curverl.evaluation.config import ScoreSettings
 from curverl.evaluation.samples import Sample, read_samples
+from curverl.evaluation.settings import ScoreSettings
 from curverl.evaluation.tallies import Scorer
-from curverl.grading.graders import Grader
-from curverl.runs.evaluation import SAMPLE_KEYS, Evaluation
+from curverl.grading.registry import make_grader
+from curverl.runs.eval_folder import SAMPLE_KEYS, EvalFolder
 from curverl.stats.scores import summarise
 
 log = logging.getLogger(__name__)
@@ -21,9 +22,9 @@ log = logging.getLogger(__name__)
 
 def score(paths: Sequence[Path], settings: ScoreSettings) -> dict[str, Any]:
     """The figures of these files of samples, as `eval.json` holds them. A folder stands for its samples."""
-    found = [file for path in paths for file in (Evaluation(path).samples_files() if path.is_dir() else [path])]
+    found = [file for path in paths for file in (EvalFolder(path).samples_files() if path.is_dir() else [path])]
     files = list({file.resolve(): file for file in found}.values())
-    folders = [f for f in dict.fromkeys(Evaluation(file.parent) for file in files) if f.kind == "evaluation"]
+    folders = [f for f in dict.fromkeys(EvalFolder(file.parent) for file in files) if f.kind == "evaluation"]
     for folder in folders:
         if not folder.is_scored:
             log.warning("%s is unfinished, and short samples end first; run its eval command again", folder.path)
@@ -31,13 +32,10 @@ def score(paths: Sequence[Path], settings: ScoreSettings) -> dict[str, Any]:
         log.warning("These evaluations are of different models, so their mean is that of no model")
     stored = _stored_settings(folders, settings)
     settings = ScoreSettings.load(stored | settings.model_dump(exclude_unset=True))
-    needs_box = settings.grader == "math"
-    if settings.stored_rewards:  # Votes are compared as maths, and no grader is asked.
-        settings = settings.model_copy(update={"grader": "math"})
-    with Grader(settings) as grader:
-        scorer = Scorer(grader, settings, needs_box)
+    with nullcontext() if settings.stored_rewards else closing(make_grader(settings)) as grader:
+        scorer = Scorer(grader, settings, needs_box=settings.grader == "math")
         samples = _once_each(read_samples(files, settings))
-        for sample in _with_data_rows(samples) if "row" in grader.reads else samples:
+        for sample in _with_data_rows(samples) if grader and "row" in grader.reads else samples:
             scorer.add(sample)
         tallies = scorer.finish()
     if not tallies:
@@ -45,7 +43,7 @@ def score(paths: Sequence[Path], settings: ScoreSettings) -> dict[str, Any]:
     return summarise(tallies, settings.k, settings.majority)
 
 
-def _stored_settings(folders: Sequence[Evaluation], given: ScoreSettings) -> dict[str, Any]:
+def _stored_settings(folders: Sequence[EvalFolder], given: ScoreSettings) -> dict[str, Any]:
     """An evaluation is scored as it was graded, unless a flag says otherwise. A folder never names code to run."""
     stored: dict[str, Any] = {}
     for key in {"grader", "grader_failures", "raw_gold"} - given.model_fields_set:
@@ -85,7 +83,7 @@ def _once_each(samples: Iterable[Sample]) -> Iterator[Sample]:
 
 def _with_data_rows(samples: Iterable[Sample]) -> Iterator[Sample]:
     """A grader's `row` is the data's, as in `eval`. A line that `eval` did not write is itself that row."""
-    rows_beside = cache(lambda folder: Evaluation(folder).data_rows())
+    rows_beside = cache(lambda folder: EvalFolder(folder).data_rows())
     for sample in samples:
         if not SAMPLE_KEYS >= sample.row.keys() >= {"benchmark", "tokens"}:
             yield sample

@@ -8,11 +8,11 @@ from itertools import islice
 
 from curverl import files, jsonl
 from curverl.errors import UserError
-from curverl.evaluation.examiner import submit, verdict_columns
 from curverl.evaluation.samples import Sample, read_samples
-from curverl.grading.graders import Grader, Verdict
-from curverl.problems.prompts import Prompt
-from curverl.runs.evaluation import Evaluation
+from curverl.grading.grader import Verdict
+from curverl.rollouts.graded import verdict_columns
+from curverl.runs.eval_folder import EvalFolder
+from curverl.tasks.task import Prompt, Task
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _AT_ONCE = 256
 
 
 def refresh(
-    folder: Evaluation, prompts: Mapping[str, Sequence[Prompt]], grader: Grader, regrade: bool
+    folder: EvalFolder, tasks: Mapping[str, Task], prompts: Mapping[str, Sequence[Prompt]], regrade: bool
 ) -> dict[tuple[str, str], set[int]]:
     """Returns the numbers of each (benchmark, problem)'s samples.
 
@@ -60,7 +60,9 @@ def refresh(
             partial.touch()
         wanted = ((sample, prompt) for sample, prompt in stored() if prompt)
         while batch := list(islice(wanted, _AT_ONCE)):
-            verdicts = [is_stale(s) and submit(grader, p, s.completion, s.says("truncated")) for s, p in batch]
+            verdicts = [
+                is_stale(s) and tasks[s.benchmark].grade(p, s.completion, s.says("truncated")) for s, p in batch
+            ]
             for (sample, prompt), verdict in zip(batch, verdicts, strict=True):
                 row = sample.row
                 if verdict:

@@ -6,15 +6,17 @@ from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
-from curverl.evaluation.config import ScoreSettings
 from curverl.evaluation.samples import Sample
+from curverl.evaluation.settings import ScoreSettings
 from curverl.grading.boxes import after_thought, last_box
 from curverl.grading.golds import alternatives
-from curverl.grading.graders import Grader, Verdict, unit_reward
+from curverl.grading.grader import Grader, Submission, Verdict, unit_reward
+from curverl.grading.math.grader import MathGrader
+from curverl.grading.registry import shared_grader
 from curverl.stats.scores import Tally
 
 log = logging.getLogger(__name__)
@@ -33,13 +35,12 @@ class _Problem:
 class Scorer:
     """`add` each sample, then `finish`. A sample is correct if its reward is 1."""
 
-    def __init__(self, grader: Grader, settings: ScoreSettings, needs_box: bool) -> None:
-        """With `needs_box` a sample without one has no answer, where otherwise its whole text votes."""
+    def __init__(self, grader: Grader | None, settings: ScoreSettings, needs_box: bool) -> None:
+        """Without a grader, stored rewards count. Without `needs_box`, a sample with no box votes with all its text."""
         self.grader, self.settings, self.needs_box = grader, settings, needs_box
-        self.grades_boxes = grader.name == "math" and not settings.stored_rewards
-        self.reads_maths = not settings.stored_rewards and not (
-            settings.raw_gold and usercode.is_reference(grader.name)
-        )
+        self.grades_boxes, self.is_users = isinstance(grader, MathGrader), usercode.is_reference(settings.grader)
+        self.maths = cast(MathGrader, grader if self.grades_boxes else shared_grader("math"))
+        self.needs_gold = grader is not None and not (settings.raw_gold and self.is_users)
         self.problems: dict[tuple[str, str], _Problem] = {}
         self.pending: deque[tuple[_Problem, str, int, Future[Verdict]]] = deque()
         self.asked: dict[bytes, Future[Verdict]] = {}
@@ -53,29 +54,29 @@ class Scorer:
         if not (self.needs_box or answer):
             answer = text.strip()
             answer = answer if len(answer) <= 200 else f"\\text{{{hashlib.sha256(ascii(answer).encode()).hexdigest()}}}"
-        if self.settings.stored_rewards:
+        if self.grader is None:
             self._count(problem, answer, 1, _stored(sample))
         elif self.grades_boxes:
             problem.counts[answer] += 1
         else:
-            self._await(problem, answer, 1, self._ask(sample))
+            self._await(problem, answer, 1, self._ask(self.grader, sample))
 
-    def _ask(self, sample: Sample) -> Future[Verdict]:
+    def _ask(self, grader: Grader, sample: Sample) -> Future[Verdict]:
         """Once for samples that are the same in all that the grader reads."""
         extras: dict[str, Any] = {"problem": str(sample.row.get("problem", "")), "truncated": sample.says("truncated")}
         extras["row"] = sample.data_row or sample.row
-        read = sample.completion, sample.gold, [extras[name] for name in self.grader.reads]
+        read = sample.completion, sample.gold, [extras[name] for name in grader.reads]
         if (key := hashlib.sha256(ascii(read).encode()).digest()) not in self.asked:
             if len(self.asked) > 64 * _IN_FLIGHT:
                 self.asked.clear()
-            self.asked[key] = self.grader.submit(sample.completion, sample.gold, **extras)
+            self.asked[key] = grader.submit(Submission(sample.completion, sample.gold, **extras))
         return self.asked[key]
 
     def _problem(self, sample: Sample) -> _Problem:
         problem = self.problems.get((sample.benchmark, sample.problem_id))
         if problem is None:
-            if self.reads_maths and not alternatives(sample.gold):
-                raw = ", or give --raw-gold" * usercode.is_reference(self.grader.name)
+            if self.needs_gold and not alternatives(sample.gold):
+                raw = ", or give --raw-gold" * self.is_users
                 raise UserError(f"{sample.where}: the gold is empty; fill it in, or remove this problem's samples{raw}")
             problem = self.problems[sample.benchmark, sample.problem_id] = _Problem(sample.gold, sample.where)
         elif problem.gold != sample.gold and (
@@ -114,7 +115,7 @@ class Scorer:
             for problem in self.problems.values():
                 golds, counts, problem.counts = alternatives(problem.gold), problem.counts, Counter()
                 for answer, count in counts.items():
-                    self._await(problem, answer, count, self.grader.submit_answer(answer, golds))
+                    self._await(problem, answer, count, self.maths.submit_answer(answer, golds))
         self._settle(0)
         self._warn()
         keys = self._candidate_keys()
@@ -157,7 +158,7 @@ class Scorer:
         answers = list({answer for problem in self.problems.values() for answer in problem.counts if answer})
         keys = {"": ""}
         for start in range(0, len(answers), _IN_FLIGHT):
-            asked = {answer: self.grader.candidate(answer) for answer in answers[start : start + _IN_FLIGHT]}
+            asked = {answer: self.maths.candidate(answer) for answer in answers[start : start + _IN_FLIGHT]}
             keys |= {answer: key.result() for answer, key in asked.items()}
         return keys
 

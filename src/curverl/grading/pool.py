@@ -10,14 +10,26 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from curverl.errors import UserError
+from curverl.grading.grader import finished
 
 _START_SECONDS = 300
 _END_SECONDS = 10
+
+
+T = TypeVar("T")
+
+
+class Workers(NamedTuple):
+    size: int | None = None  # by default one a core, up to 8
+    deadline: float | None = None  # in seconds, for one call
+    waits: bool = False  # A call runs in the caller's thread, and not in one of the pool's.
 
 
 class Outcome(NamedTuple):
@@ -62,8 +74,10 @@ def _kill(process: "subprocess.Popen[bytes]", owner: int) -> None:
 class Pool:
     """Calls `factory(*arguments)(*call)` in a worker. Safe from any thread; workers start when first needed."""
 
-    def __init__(self, factory: str, arguments: tuple[Any, ...], deadline: float, size: int) -> None:
-        self._setup, self._deadline = (factory, arguments), deadline
+    def __init__(self, factory: str, arguments: tuple[Any, ...], workers: Workers, usual_deadline: float = 30) -> None:
+        self._setup, self._deadline = (factory, arguments), workers.deadline or usual_deadline
+        size = workers.size or min(os.cpu_count() or 1, 8)
+        self._threads = None if workers.waits else ThreadPoolExecutor(size, "curverl-grader")
         self._places = threading.Semaphore(size)
         self._idle: list[_Worker] = []
         self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()
@@ -75,7 +89,13 @@ class Pool:
         self._idle.append(worker := self._start())
         return worker.reads
 
-    def call(self, *call: Any) -> Outcome:
+    def submit(self, call: tuple[object, ...], then: Callable[[Outcome], T]) -> Future[T]:
+        """What `then` makes of the call's outcome."""
+        if self._threads is None:
+            return finished(then(self._call(call)))
+        return self._threads.submit(lambda: then(self._call(call)))
+
+    def _call(self, call: tuple[object, ...]) -> Outcome:
         """The deadline runs from when a started worker receives the call."""
         with self._places:
             for fresh in False, True:  # A worker can die for reasons of its own, so try one more.
@@ -96,6 +116,8 @@ class Pool:
         return Outcome("failed", "its process died")
 
     def close(self) -> None:
+        if self._threads:
+            self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
             for worker in list(self._all):

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from curverl import jsonl
-from curverl.weighting.estimator import Estimator
+from curverl.advantages.estimator import Estimator
 
 log = logging.getLogger(__name__)
 
@@ -14,5 +14,5 @@ STATE_FILE = "curverl.json"
 def restore(estimator: Estimator, folder: Path) -> None:
     if (folder / STATE_FILE).exists():
         estimator.load_state_dict(jsonl.read_json(folder / STATE_FILE))
-    elif estimator._window:
+    elif estimator.window:
         log.warning("curverl: %s has no %s, so the window starts empty", folder, STATE_FILE)

@@ -10,13 +10,14 @@ from typing import Any
 from trl import GRPOTrainer
 
 from curverl import files, usercode
+from curverl.advantages.estimator import Estimator, Preview
+from curverl.advantages.summary import scalars, summarise
 from curverl.errors import UserError
-from curverl.grading.config import GraderSettings
 from curverl.grading.golds import alternatives
-from curverl.grading.graders import Grader
+from curverl.grading.grader import Submission
+from curverl.grading.registry import make_grader
+from curverl.grading.settings import GraderSettings
 from curverl.integrations.checkpoint import STATE_FILE, restore
-from curverl.weighting.estimator import Estimator, Preview
-from curverl.weighting.summary import scalars, summarise
 
 __all__ = ["CurveRLTrainer", "make_reward", "math_reward"]
 
@@ -71,7 +72,7 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
             if not is_training:
                 return self.estimator.preview(rewards, mask=scored)
             self._window_before = self.estimator.state_dict()
-            return self.estimator._advance(rewards, mask=scored)
+            return self.estimator.advance(rewards, mask=scored)
         except UserError as error:
             if len(self.reward_funcs) == 1 or "[0, 1]" not in str(error):
                 raise
@@ -99,14 +100,15 @@ def _check(config: Any, rule: Any, estimator: Estimator) -> None:
             f"the rule scales the advantages, so scale_rewards={config.scale_rewards!r} would be ignored; "
             "remove it, and choose rule='reinforce' for no scaling"
         )
-    estimator._check_rollouts(config.num_generations)
+    estimator.check_rollouts(config.num_generations)
     if (config.num_generations_eval or 1) > 1:
-        estimator._check_rollouts(config.num_generations_eval)
+        estimator.check_rollouts(config.num_generations_eval)
 
 
 def make_reward(gold_column: str | None = None, grader: str = "math") -> Callable[..., list[float | None]]:
     """A TRL reward function. A row with no gold, or on which a user's grader fails, gets None."""
-    judge = Grader(GraderSettings.load(grader=grader))
+    judge = make_grader(GraderSettings.load(grader=grader))
+    judge.reads  # noqa: B018  A function that cannot work is reported now.
 
     def curverl_reward(completions: list[Any], prompts: list[Any] | None = None, **columns: Any) -> list[float | None]:
         wanted = [gold_column] if gold_column else _GOLD_COLUMNS
@@ -120,10 +122,12 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
         problems = [_last_text(prompt, "user") for prompt in prompts or [""] * len(golds)]
         asked = [
             judge.submit(
-                _last_text(completion, "assistant"),
-                gold,
-                problem=problem,
-                row={name: cells[i] for name, cells in rows.items()},
+                Submission(
+                    _last_text(completion, "assistant"),
+                    gold,
+                    problem=problem,
+                    row={name: cells[i] for name, cells in rows.items()},
+                )
             )
             for i, (completion, gold, problem) in enumerate(zip(completions, golds, problems, strict=True))
         ]

@@ -9,7 +9,7 @@ from typing import Any
 from curverl import jsonl
 from curverl.errors import UserError
 from curverl.jsonl import Row
-from curverl.runs.evaluation import Evaluation
+from curverl.runs.eval_folder import EvalFolder
 from curverl.runs.folder import Folder
 from curverl.runs.run import Run
 from curverl.stats.scores import Tally
@@ -53,7 +53,7 @@ def read_sources(paths: Sequence[Path]) -> Sources:
         label = path.name if is_unique else f"{path.parent.name}/{path.name}"
         if Folder(path).kind == "run":
             _add_run(sources, Run(path), label, alone=len(found) == 1)
-        elif scored := _scored(Evaluation(path), label, label):
+        elif scored := _scored(EvalFolder(path), label, label):
             sources.scored.append(scored)
         else:
             sources.unfinished.append(f"{label} is still sampling.")
@@ -71,8 +71,8 @@ def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
     config, metrics, evaluations = run.config(), run.metrics(), []
     for path in [run.path / "before", *(run.at("evals", step) for step in run.steps_in("evals")), run.path / "after"]:
         family = "before" if path.name == "before" else str(config.get("rule"))
-        if scored := _scored(Evaluation(path), path.name if alone else f"{label} {path.name}", family):
-            evaluations.append((Evaluation(path).fact("step"), scored))
+        if scored := _scored(EvalFolder(path), path.name if alone else f"{label} {path.name}", family):
+            evaluations.append((EvalFolder(path).fact("step"), scored))
     # The table has the start and the latest; the rest make a curve.
     sources.scored += [scored for _, scored in evaluations[:1] + evaluations[1:][-1:]]
     if len(metrics) < config.get("steps", 1):
@@ -82,7 +82,7 @@ def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
     sources.runs.append(Trained(label, config, metrics, examples, evaluations))
 
 
-def _scored(folder: Evaluation, label: str, family: str) -> Scored | None:
+def _scored(folder: EvalFolder, label: str, family: str) -> Scored | None:
     if not (folder.kind and folder.is_scored):
         return None
     examples: list[Row] = []

@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from curverl.advantages.estimator import Estimator
+from curverl.advantages.rewards import Floats
 from curverl.report.canvas import COLOURS, Chart, colour, draw, short
 from curverl.report.sources import Trained
-from curverl.weighting.estimator import Estimator
-from curverl.weighting.groups import Floats, Groups
 
 _SERIES = {
     "reward": ("Reward", "The mean over the step's responses."),
@@ -111,6 +111,6 @@ def _weights(run: Trained, axes: Axes) -> None:
     curve(thirds[0], f"{rule}, early", "o-", "#8FC1E3")
     curve(thirds[-1], f"{rule}, late", "o-", colour(0))
     for number, (name, label) in enumerate([("grpo", "GRPO"), ("maxrl", "MaxRL")], 1):
-        weights = Estimator(name)._weights(Groups.of_rates(rates, rollouts))
+        weights = Estimator(name).weights_at(rates, rollouts)
         curve(np.where(weights > 0, weights, np.nan), label, "--", colour(number))
     axes.set(xlabel="pass rate", ylabel="relative weight", xlim=(0, 1), ylim=(min(axes.get_ylim()[0], 0), 1.05))

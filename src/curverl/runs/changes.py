@@ -1,27 +1,18 @@
 """Whether a command goes on with what a folder was started with. Models, code and data are known by content."""
 
-import hashlib
-import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
-from curverl.problems import v1
-from curverl.problems.config import ColumnSettings
-from curverl.problems.dataset import Dataset
 from curverl.runs.folder import Folder
 from curverl.settings import flag
+from curverl.tasks import dataset, v1
+from curverl.tasks.settings import ColumnSettings
+from curverl.tasks.task import Task
 
 log = logging.getLogger(__name__)
-
-
-def digest(values: Iterable[object]) -> str:
-    whole = hashlib.sha256()
-    for value in values:
-        whole.update(json.dumps(value, default=str, sort_keys=True).encode())
-    return whole.hexdigest()[:16]
 
 
 class Changes:
@@ -63,15 +54,22 @@ class Changes:
             self.settings({key: before}, {key: now})
         return stored is not None
 
-    def is_read_otherwise(self, stored: str | None, data: Dataset, settings: ColumnSettings, usual_split: str) -> bool:
+    def is_read_otherwise(
+        self, stored: str | None, task: Task, settings: ColumnSettings, usual_split: str, instruction: str
+    ) -> bool:
         """Whether the data are those of a version 1 folder, and only their reading has been corrected."""
-        if self._stored or stored == data.fingerprint() or stored != v1.fingerprint(data.source, settings, usual_split):
+        if self._stored:
             return False
-        log.warning(
-            "%s is read otherwise than by the release that started %s, and the work goes on with today's reading; "
-            "`curverl data` shows it", data.source, self._folder.path,
-        )  # fmt: skip
-        return True
+        if stored == dataset.fingerprint(task.problems):
+            is_corrected = v1.is_asked_otherwise(task.problems, instruction)
+        else:
+            is_corrected = stored == v1.fingerprint(task.source, settings, usual_split)
+        if is_corrected:
+            log.warning(
+                "%s is read otherwise than by the release that started %s, and the work goes on with today's reading; "
+                "`curverl data` shows it", task.source, self._folder.path,
+            )  # fmt: skip
+        return is_corrected
 
     def rows(self, sources: str) -> None:
         """What counts in the data beside problems and golds."""

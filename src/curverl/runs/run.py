@@ -114,3 +114,8 @@ class Run(Folder):
         if step := self.newest_intact():
             return self.at("checkpoints", step), step
         raise UserError(f"{self.path} has saved no model yet; wait for its first checkpoint")
+
+
+def weights_of(model: str) -> str:
+    """What `--model` stands for: of a run, its newest model."""
+    return str(Run(Path(model)).newest_model()[0]) if Run(Path(model)).kind == "run" else model

@@ -1,143 +1,105 @@
-"""Putting a trainer together, with every check made before the first step."""
+"""Putting a trainer together, with every check made before the first step. Each part gets its own settings."""
 
-import logging
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from curverl import files
-from curverl.engine import hardware
-from curverl.engine.adapters import load_adapter, new_adapter
-from curverl.engine.engine import Engine
-from curverl.engine.fingerprint import check_base
-from curverl.engine.loading import load_model, load_tokenizer
-from curverl.engine.network import Network
-from curverl.engine.rollouts import Decoding
-from curverl.engine.team import joined
+from curverl.advantages.estimator import Estimator
+from curverl.distributed import init_world
 from curverl.errors import UserError
-from curverl.evaluation.exam import Exam, load_benchmarks, weights_of
-from curverl.evaluation.examiner import Examiner
-from curverl.grading.graders import Grader
-from curverl.problems.dataset import Dataset, warn_of_overlap
-from curverl.problems.prompts import fit_prompts
-from curverl.runs.run import Run
-from curverl.training import drawing
+from curverl.evaluation.evaluator import Evaluator
+from curverl.learner.learner import Learner
+from curverl.learner.loss import Loss, PolicyGradient
+from curverl.learner.optimiser import Optimiser
+from curverl.learner.passes import Passes
+from curverl.learner.settings import OptimiserSettings
+from curverl.models import hardware
+from curverl.models.limits import check_prompts
+from curverl.models.loading import load_tokenizer
+from curverl.models.network import Network
+from curverl.models.policy import frozen_network, trainable_network
+from curverl.models.settings import LoraSettings, ModelSettings
+from curverl.rollouts.engine import RolloutEngine, SamplingParams
+from curverl.rollouts.groups import Collector
+from curverl.rollouts.local.engine import LocalEngine
+from curverl.rollouts.settings import GroupSettings
+from curverl.runs.run import Run, weights_of
+from curverl.tasks.task import Task
+from curverl.tasks.tokenizing import fit_prompts
+from curverl.training import prompt_features, resume
 from curverl.training.checkpoints import Checkpoints
-from curverl.training.config import TrainConfig, eval_config
-from curverl.training.evaluations import Evaluations, shelve_outdated
-from curverl.training.groups import Collector
-from curverl.training.optimiser import Optimiser
-from curverl.training.policy import Policy
-from curverl.training.resume import find_step, fingerprints_of, with_stored_choices
+from curverl.training.curriculum import Curriculum
+from curverl.training.metrics import why_no_gradient
+from curverl.training.recorder import Recorder
+from curverl.training.settings import CheckpointSettings, CurriculumSettings, StepSettings, TrainConfig, eval_config
+from curverl.training.signals import Signals
 from curverl.training.trackers import Trackers
 from curverl.training.trainer import Trainer
-from curverl.weighting.estimator import Estimator
-from curverl.weighting.selection import Drawing, Selector
-
-log = logging.getLogger(__name__)
+from curverl.training.validation import Validation
 
 
 @contextmanager
-def assembled(config: TrainConfig, data: Dataset, estimator: Estimator) -> Iterator[Trainer]:
-    run = Run(Path(config.out))
-    benchmarks = load_benchmarks(config.eval, config.grader, "--eval-")
-    warn_of_overlap(data, *benchmarks.values())
-    device = hardware.choose_device(config.device)
-    start = weights_of(config.model)
+def assembled(
+    config: TrainConfig,
+    task: Task,
+    estimator: Estimator,
+    benchmarks: Mapping[str, Task] | None = None,
+    loss: Loss | None = None,
+    make_engine: Callable[[Network, int], RolloutEngine] = LocalEngine,
+) -> Iterator[Trainer]:
+    """A trainer that holds the run folder. `make_engine` takes the policy and the budget for sampling."""
+    run, start, device = Run(Path(config.out)), weights_of(config.model), hardware.choose_device(config.device)
+    loss = loss or PolicyGradient(config.kl, config.entropy_bonus)
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
-    with joined(device) as team, Grader(config) as grader, team.leading(lambda: run.claimed("run")):
-        config = team.lead(lambda: with_stored_choices(config, run, device.type))
-        prompts, new_tokens = fit_prompts(
-            data, config, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens
-        )
+    fingerprints = resume.fingerprints_of(config, task)
+    with init_world(device) as world, world.entered_on_main(lambda: run.claimed("run")):
+        config = world.on_main(lambda: resume.with_stored_choices(config, run, device.type))
+        prompts, new_tokens = fit_prompts(task, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens)
         if len(prompts) < config.prompts:
             raise UserError(
                 f"{config.data} has {len(prompts)} usable problems, fewer than a step's {config.prompts}; "
                 f"give --prompts {len(prompts)} or less"
             )
-        precision = team.lead(lambda: hardware.choose_precision(config.precision, device))
+        precision = world.on_main(lambda: hardware.choose_precision(config.precision, device))
         config = config.model_copy(update={"max_new_tokens": new_tokens, "precision": precision})
-        exam = Exam.prepare(eval_config(config), benchmarks, tokenizer, context) if benchmarks else None
-        ease = drawing.ease(config, prompts)
-        fingerprints = fingerprints_of(config, data, grader)
-        step = team.lead(lambda: find_step(config, run, data, fingerprints))
+        evaluator = Evaluator.prepare(eval_config(config), benchmarks, tokenizer, context) if benchmarks else None
+        drawing, model, lora = config.part(CurriculumSettings), config.part(ModelSettings), config.part(LoraSettings)
+        ease = prompt_features.ease(drawing, task.source, prompts)
+        step = world.on_main(lambda: resume.find_step(config, run, task, fingerprints))
 
         # Loaded first, so that the budgets count it.
-        frozen = _frozen_start(config, start, device) if config.kl and not config.lora_rank else None
-        model = _policy_model(config, start, str(run.at("checkpoints", step)) if step else None, device)
-        engine = Engine(model, tokenizer, precision, config.sample_budget, config.train_budget)
-        engine.check([prompt.tokens for prompt in prompts], new_tokens)
-        config = config.model_copy(
-            update={
-                "device": config.device if ":" in config.device else device.type,
-                "sample_budget": engine.sample_budget,
-                "train_budget": engine.train_budget,
-            }
+        reference = frozen_network(start, model, tokenizer) if loss.needs_reference and not lora.lora_rank else None
+        checkpoint = str(run.at("checkpoints", step)) if step else None
+        network = trainable_network(start, checkpoint, model, lora, tokenizer, config.seed)
+        check_prompts([prompt.tokens for prompt in prompts], new_tokens, network)
+        if evaluator:
+            evaluator.check_prompts(network)
+        sample_budget, train_budget = hardware.choose_budgets(network, config.sample_budget, config.train_budget)
+        engine, passes = make_engine(network, sample_budget), Passes(network, train_budget)
+        chosen = {"sample_budget": sample_budget, "train_budget": train_budget}
+        config = config.model_copy(update=chosen | {"device": config.device if ":" in config.device else device.type})
+        kernel = world.on_main(
+            lambda: prompt_features.stored_kernel(drawing, run, step, network, prompts, config.seed, model)
         )
-        kernel = team.lead(lambda: drawing.stored_kernel(config, run, step, engine, prompts))
-        run_id = team.lead(lambda: _begin(config, run, step, data, fingerprints, len(data.problems) - len(prompts)))
+        run_id = world.on_main(lambda: resume.begin(config, run, step, task, fingerprints, len(prompts)))
 
-        how = Drawing(config.prompt_sampling, config.prompt_floor, config.curriculum_steps, ease, kernel)
-        selector = Selector(estimator, len(prompts), config.rollouts, config.seed, how)
-        examiner = Examiner(engine, grader, Decoding.of(config), config.response_prefix)
-        collector = Collector(config, prompts, selector, examiner, team)
-        optimiser = Optimiser(model, config, team)
-        checkpoints = Checkpoints(config, run, engine, optimiser, team, start, step)
-        with closing(Trackers(config, step + 1, run_id, team.leads)) as trackers:
-            evaluations = (
-                Evaluations(exam, config.eval.every, run, start, engine, grader, team, trackers) if exam else None
-            )
+        optimiser = Optimiser(network.policy, config.part(OptimiserSettings), config.steps, world)
+        checkpoints = Checkpoints(config.part(CheckpointSettings), model, run, network, optimiser, world, start, step)
+        grouping, params = config.part(GroupSettings), SamplingParams.of(config)
+        counted_length = new_tokens if config.loss_norm == "constant" else None
+        why_idle = partial(why_no_gradient, max_new_tokens=new_tokens, needs_box=config.grader == "math")
+        names = config.tracker if world.is_main else ()
+        with closing(Trackers(names, run.path, config.flat(), step + 1, run_id)) as trackers:
             yield Trainer(
-                config,
-                run,
-                team,
-                selector,
-                collector,
-                Policy(config, engine, team, frozen),
+                config.part(StepSettings),
+                Curriculum(drawing, len(prompts), config.rollouts, config.seed, estimator.weights_at, ease, kernel),
+                engine,
+                Collector(grouping, engine, task, prompts, params, config.seed, world),
+                estimator,
+                Learner(passes, loss, config.temperature, world, counted_length, reference),
                 optimiser,
-                checkpoints,
-                evaluations,
-                trackers,
-                step,
+                Recorder(checkpoints, trackers, step, config.steps, why_idle),
+                Validation(evaluator, config.eval.every, run, start, tokenizer, engine, world, trackers),
+                Signals(world),
             )
-
-
-def _policy_model(config: TrainConfig, start: str, checkpoint: str | None, device: torch.device) -> Any:
-    if not config.lora_rank:
-        return load_model(checkpoint or start, torch.float32, device, config.trust_remote_code).requires_grad_()
-    base = load_model(start, hardware.DTYPES[config.precision], device, config.trust_remote_code)
-    if checkpoint:
-        check_base(checkpoint, [start])
-        return load_adapter(base, checkpoint)
-    return new_adapter(base, start, config.lora_rank, config.lora_alpha or 2 * config.lora_rank, config.seed)
-
-
-def _frozen_start(config: TrainConfig, start: str, device: torch.device) -> Network:
-    dtype = hardware.DTYPES[config.precision]
-    return Network(load_model(start, dtype, device, config.trust_remote_code).requires_grad_(False), dtype)
-
-
-def _begin(config: TrainConfig, run: Run, step: int, data: Dataset, fingerprints: dict[str, str], dropped: int) -> str:
-    """Make the folder that of this step and these settings, and return the run's id."""
-    stored = run.config() and (run.settings(TrainConfig), run.fact("fingerprints"), run.manifest().get("data"))
-    if not run.has_begun and stored != (config, fingerprints, data.fingerprint()):
-        files.remove(run.path / "before")
-    run_id = str(run.manifest().get("id") or uuid.uuid4().hex[:12])
-    run.note(id=run_id, data=data.fingerprint(), fingerprints=fingerprints, dropped_prompts=dropped)
-    run.write_config(config)
-    run.rewind(step)
-    shelve_outdated(run, step, config.steps)
-    log.info(
-        "%s %s with %s on %d problems (%s, %s)",
-        f"Resuming at step {step}:" if step else "Training",
-        config.model,
-        config.rule,
-        len(data.problems) - dropped,
-        config.device,
-        config.precision,
-    )
-    return run_id

@@ -6,37 +6,47 @@ from typing import Any
 import torch
 
 from curverl import files
-from curverl.engine.adapters import merged
-from curverl.engine.engine import Engine
-from curverl.engine.export import AdapterWriter, ModelWriter
-from curverl.engine.fingerprint import check_base
-from curverl.engine.loading import load_model
-from curverl.engine.sources import pinned
-from curverl.engine.team import Team
+from curverl.distributed import World
+from curverl.jsonl import Row
+from curverl.learner.optimiser import FILES, Optimiser
+from curverl.models.adapters import merged
+from curverl.models.export import AdapterWriter, ModelWriter
+from curverl.models.fingerprint import check_base
+from curverl.models.loading import load_model
+from curverl.models.network import Network
+from curverl.models.settings import ModelSettings
+from curverl.models.sources import pinned
 from curverl.runs.run import STATE, Run
-from curverl.training.config import TrainConfig
-from curverl.training.optimiser import FILES, Optimiser
+from curverl.training.settings import CheckpointSettings
 
 _NOT_THE_MODEL = shutil.ignore_patterns(FILES, STATE, "checksums.json")
 
 
 class Checkpoints:
     def __init__(
-        self, config: TrainConfig, run: Run, engine: Engine, optimiser: Optimiser, team: Team, start: str, step: int
+        self,
+        settings: CheckpointSettings,
+        model: ModelSettings,
+        run: Run,
+        network: Network,
+        optimiser: Optimiser,
+        world: World,
+        start: str,
+        step: int,
     ) -> None:
         """`start` is the model that the run began with, and `step` the checkpoint that it goes on from, or 0."""
-        self.config, self.run, self.optimiser, self.team = config, run, optimiser, team
-        self.tokenizer, self.start = engine.tokenizer, pinned(start)
+        self.settings, self.run, self.optimiser, self.world, self.start = settings, run, optimiser, world, pinned(start)
+        self.tokenizer, self.trusted = network.tokenizer, model.trust_remote_code
         self.writer: AdapterWriter | ModelWriter | None = None
 
         def prepare() -> None:
-            if config.lora_rank:
-                self.writer = AdapterWriter.of(engine.model, self.tokenizer, start)
+            if network.policy is not network.model:
+                self.writer = AdapterWriter.of(network.policy, self.tokenizer, start)
             else:
                 source = str(run.at("checkpoints", step)) if step else start
-                self.writer = ModelWriter.of(engine.model, self.tokenizer, source, config.trust_remote_code)
+                self.writer = ModelWriter.of(network.policy, self.tokenizer, source, self.trusted)
 
-        team.lead(prepare)
+        world.on_main(prepare)
 
     def save(self, step: int, state: dict[str, Any]) -> None:
         path = self.run.at("checkpoints", step)
@@ -51,16 +61,16 @@ class Checkpoints:
 
         def seal() -> None:
             with files.writing(path):
-                self.run.seal_checkpoint(step, state, self.config.keep_checkpoints)
+                self.run.seal_checkpoint(step, state, self.settings.keep_checkpoints)
 
         try:
-            self.team.each(write)
-            self.team.lead(seal)
+            self.world.on_each(write)
+            self.world.on_main(seal)
         finally:
-            if self.team.leads:
+            if self.world.is_main:
                 files.remove(partial)
 
-    def restore(self, step: int) -> Any:
+    def restore(self, step: int) -> Row:
         """The optimiser's state, and the rest as a result. The weights were loaded with the model."""
         self.optimiser.load(self.run.at("checkpoints", step))
         return self.run.checkpoint_state(step)
@@ -74,11 +84,12 @@ class Checkpoints:
         """`model/`: whole, in fp32, with any adapter merged."""
         checkpoint = self.run.at("checkpoints", step)
         with files.replacing(self.run.path / "model") as partial:
-            if self.config.lora_rank:
-                trusted = self.config.trust_remote_code
+            if isinstance(self.writer, AdapterWriter):
                 check_base(str(checkpoint), [self.start])
-                model = merged(load_model(self.start, torch.float32, torch.device("cpu"), trusted), str(checkpoint))
-                ModelWriter.of(model, self.tokenizer, self.start, trusted).save(partial)
+                model = merged(
+                    load_model(self.start, torch.float32, torch.device("cpu"), self.trusted), str(checkpoint)
+                )
+                ModelWriter.of(model, self.tokenizer, self.start, self.trusted).save(partial)
             else:
                 shutil.copytree(checkpoint, partial, ignore=_NOT_THE_MODEL)
         self.run.note(model_step=step)

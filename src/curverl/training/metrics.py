@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from curverl.advantages.estimator import Preview
+from curverl.advantages.summary import summarise
 from curverl.grading.boxes import boxed_answer
 from curverl.jsonl import Row
-from curverl.training.config import TrainConfig
-from curverl.training.groups import Group
-from curverl.weighting.estimator import Preview
-from curverl.weighting.summary import summarise
+from curverl.rollouts.groups import Group
 
 _KEPT_GROUPS = 2
 
@@ -64,22 +63,23 @@ def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
     return rows
 
 
-def why_no_gradient(groups: Sequence[Group], config: TrainConfig) -> str:
+def why_no_gradient(groups: Sequence[Group], max_new_tokens: int, needs_box: bool) -> str:
+    """The likeliest cause, and what to change."""
     members = [graded for group in groups for graded in group.members]
     rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
     truncated = np.mean([graded.rollout.truncated for graded in members])
     unboxed = np.mean([not boxed_answer(m.completion, g.prompt.opens_thought) for g in groups for m in g.members])
-    if any(graded.verdict.reward is None for graded in members) and config.grader_failures == "leave-out":
+    if any(
+        m.verdict.reward is None and math.isnan(r) for g in groups for m, r in zip(g.members, g.rewards, strict=True)
+    ):
         return "the responses that the grader fails on are left out; if they are wrong, give --grader-failures zero"
     if rewards and min(rewards) == 1:
         return "every response is right, so the problems are too easy; use harder ones"
     if any(rewards):
         return "each prompt's responses all get the same reward; raise --temperature or --rollouts"
     if truncated >= 0.5:
-        return (
-            f"{truncated:.0%} of the responses are truncated at {config.max_new_tokens} tokens; raise --max-new-tokens"
-        )
-    if unboxed >= 0.5 and config.grader == "math":
+        return f"{truncated:.0%} of the responses are truncated at {max_new_tokens} tokens; raise --max-new-tokens"
+    if unboxed >= 0.5 and needs_box:
         return (
             f"{unboxed:.0%} of the responses have no \\boxed{{}} answer; try --response-prefix or --grader math-verify"
         )

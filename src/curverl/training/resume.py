@@ -1,17 +1,20 @@
 """What a resume keeps, what it may change, and where it starts."""
 
 import logging
+import uuid
 
-from curverl import usercode
+from curverl import files, usercode
 from curverl.errors import UserError
-from curverl.evaluation.exam import model_fingerprint
-from curverl.grading import graders
-from curverl.problems.columns import lookup
-from curverl.problems.config import ColumnSettings
-from curverl.problems.dataset import Dataset
-from curverl.runs.changes import Changes, digest
+from curverl.jsonl import digest
+from curverl.models.fingerprint import model_fingerprint
+from curverl.runs.changes import Changes
 from curverl.runs.run import Run
-from curverl.training.config import TrainConfig
+from curverl.tasks import dataset
+from curverl.tasks.columns import lookup
+from curverl.tasks.settings import ColumnSettings
+from curverl.tasks.task import Task
+from curverl.training.settings import TrainConfig
+from curverl.training.validation import shelve_outdated
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +41,16 @@ def _code(config: TrainConfig) -> dict[str, str]:
     return {"grader": config.grader, "rule": config.rule} | options
 
 
-def fingerprints_of(config: TrainConfig, data: Dataset, grader: graders.Grader) -> dict[str, str]:
+def fingerprints_of(config: TrainConfig, task: Task) -> dict[str, str]:
+    """Of the model, the code and the columns that a run depends on."""
     found = {key: usercode.fingerprint(spec) for key, spec in _code(config).items()}
-    found |= {"model": model_fingerprint(config.model), "grader": graders.fingerprint(config.grader)}
-    if "row" in grader.reads:
-        found["rows"] = digest(problem.row for problem in data.problems)
+    found |= task.fingerprints() | {"model": model_fingerprint(config.model)}
     if config.difficulty_column:
-        found["difficulties"] = digest(lookup(problem.row, config.difficulty_column) for problem in data.problems)
+        found["difficulties"] = digest(lookup(problem.row, config.difficulty_column) for problem in task.problems)
     return found
 
 
-def _check(config: TrainConfig, run: Run, data: Dataset, fingerprints: dict[str, str]) -> None:
+def _check(config: TrainConfig, run: Run, task: Task, fingerprints: dict[str, str]) -> None:
     before, changes = run.settings(TrainConfig), Changes(run, fingerprints)
     code, code_before = _code(config), _code(before)
     now = {k: v for k, v in config.flat().items() if k not in _FREE and k not in code and not k.startswith("eval.")}
@@ -60,8 +62,8 @@ def _check(config: TrainConfig, run: Run, data: Dataset, fingerprints: dict[str,
         )
     )
     changes.model(before.model, config.model, model_fingerprint)
-    if not changes.is_read_otherwise(run.fact("data"), data, config, "train"):
-        changes.settings({"data": run.fact("data")}, {"data": data.fingerprint()})
+    if not changes.is_read_otherwise(run.fact("data"), task, config, "train", config.instruction):
+        changes.settings({"data": run.fact("data")}, {"data": dataset.fingerprint(task.problems)})
     changes.rows(config.data)
     edited = [spec for key, spec in code.items() if changes.is_edited(key, code_before.get(key, spec), spec)]
     changes.refuse()
@@ -69,11 +71,11 @@ def _check(config: TrainConfig, run: Run, data: Dataset, fingerprints: dict[str,
         log.warning("%s has changed since this run last used it, so later steps may be rewarded otherwise", spec)
 
 
-def find_step(config: TrainConfig, run: Run, data: Dataset, fingerprints: dict[str, str]) -> int:
+def find_step(config: TrainConfig, run: Run, task: Task, fingerprints: dict[str, str]) -> int:
     """The step of the checkpoint to go on from, or 0. Refuses a run that was started with something else."""
     if not run.has_begun:
         return 0
-    _check(config, run, data, fingerprints)
+    _check(config, run, task, fingerprints)
     if (finished := run.manifest().get("model_step")) and not any(run.path.glob("checkpoints/step-*")):
         raise UserError(
             f"{run.path} finished at step {finished}, and its checkpoints are gone; "
@@ -82,3 +84,22 @@ def find_step(config: TrainConfig, run: Run, data: Dataset, fingerprints: dict[s
     if (step := run.newest_intact()) > config.steps:
         raise UserError(f"{run.path} is already at step {step}; give --steps {step} or more, or another --out")
     return step
+
+
+def begin(config: TrainConfig, run: Run, step: int, task: Task, fingerprints: dict[str, str], prompts: int) -> str:
+    """Make the folder that of this step and these settings, and return the run's id."""
+    data = dataset.fingerprint(task.problems)
+    if not run.has_begun:
+        stored = run.config() and (run.settings(TrainConfig), run.fact("fingerprints"), run.manifest().get("data"))
+        if stored != (config, fingerprints, data):
+            files.remove(run.path / "before")
+    run.rewind(step)
+    run_id = str(run.manifest().get("id") or uuid.uuid4().hex[:12])
+    run.write_config(config)
+    run.note(id=run_id, data=data, fingerprints=fingerprints, dropped_prompts=len(task.problems) - prompts)
+    shelve_outdated(run, step, config.steps)
+    log.info(
+        "%s %s with %s on %d problems (%s, %s)", f"Resuming at step {step}:" if step else "Training",
+        config.model, config.rule, prompts, config.device, config.precision,
+    )  # fmt: skip
+    return run_id

@@ -5,15 +5,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from curverl.engine.team import Team
+from curverl.distributed import World
 from curverl.errors import Stopped
 
 
 class Signals:
-    """Alone, a process drops the step that it is in. A team must stop together, and so finishes the step."""
+    """Alone, a process drops the step that it is in. Several must stop together, and so finish the step."""
 
-    def __init__(self, team: Team) -> None:
-        self._team, self._received, self._holding = team, 0, False
+    def __init__(self, world: World) -> None:
+        self._world, self._received, self._holding = world, 0, False
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -30,12 +30,12 @@ class Signals:
         self._holding = True
         yield
         self._holding = False
-        if number := max(self._team.gather(self._received)):
+        if number := max(self._world.gather(self._received)):
             self._stop(number)
 
     def _receive(self, number: int, _: object) -> None:
         self._received = number
-        if not self._holding and self._team.size == 1:
+        if not self._holding and self._world.size == 1:
             self._stop(number)
 
     def _stop(self, number: int) -> None:

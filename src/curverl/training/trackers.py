@@ -1,15 +1,14 @@
 """TensorBoard and Weights & Biases. One that fails is dropped, and the run goes on."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from curverl.advantages.summary import scalars
 from curverl.errors import describe
 from curverl.jsonl import Row
-from curverl.training.config import TrainConfig
-from curverl.weighting.summary import scalars
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +18,10 @@ class _Tracker(NamedTuple):
     close: Callable[[], object]
 
 
-def _tensorboard(config: TrainConfig, first_step: int, run_id: str) -> _Tracker:
+def _tensorboard(out: Path, config: Row, first_step: int, run_id: str) -> _Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = SummaryWriter(str(Path(config.out) / "tensorboard"), purge_step=first_step)
+    writer = SummaryWriter(str(out / "tensorboard"), purge_step=first_step)
 
     def write(step: int, values: dict[str, float]) -> None:
         for key, value in values.items():
@@ -31,21 +30,21 @@ def _tensorboard(config: TrainConfig, first_step: int, run_id: str) -> _Tracker:
     return _Tracker(write, writer.close)
 
 
-def _wandb(config: TrainConfig, first_step: int, run_id: str) -> _Tracker:
+def _wandb(out: Path, config: Row, first_step: int, run_id: str) -> _Tracker:
     import wandb
 
-    run = wandb.init(dir=config.out, id=run_id, name=Path(config.out).name, config=config.flat(), resume="allow")
+    run = wandb.init(dir=out, id=run_id, name=out.name, config=config, resume="allow")
     # Our own axis, since wandb's cannot go back when a resume repeats a step.
     run.define_metric("*", step_metric="step")
     return _Tracker(lambda step, values: run.log(values | {"step": step}), run.finish)
 
 
 class Trackers:
-    def __init__(self, config: TrainConfig, first_step: int, run_id: str, active: bool) -> None:
+    def __init__(self, names: Sequence[str], out: Path, config: Row, first_step: int, run_id: str) -> None:
         self._open: dict[str, _Tracker] = {}
-        for name in config.tracker if active else ():
+        for name in names:
             with self._tolerating(name):
-                self._open[name] = {"tensorboard": _tensorboard, "wandb": _wandb}[name](config, first_step, run_id)
+                self._open[name] = {"tensorboard": _tensorboard, "wandb": _wandb}[name](out, config, first_step, run_id)
 
     def write(self, step: int, row: Row, prefix: str = "") -> None:
         for name, tracker in list(self._open.items()):

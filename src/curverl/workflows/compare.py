@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from curverl import files, usercode
+from curverl.advantages.rules import share_options
 from curverl.errors import UserError, excerpt
 from curverl.report.page import write_report
-from curverl.runs.evaluation import Evaluation
+from curverl.runs.eval_folder import EvalFolder
 from curverl.runs.folder import Folder
 from curverl.runs.run import Run
 from curverl.stats.intervals import paired_mean
 from curverl.stats.scores import fewest_samples, per_problem
-from curverl.training.config import TrainConfig, make_estimator
+from curverl.training.settings import TrainConfig, make_estimator
 from curverl.training.train import train
-from curverl.weighting.rules import share_options
 
 log = logging.getLogger(__name__)
 
@@ -42,16 +42,16 @@ def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, 
     for own in configs.values():
         make_estimator(own[0])
 
-    from curverl.engine.hardware import choose_device
-    from curverl.engine.team import joined
+    from curverl.distributed import init_world
+    from curverl.models.hardware import choose_device
 
-    with joined(choose_device(recipe.device)) as team, team.leading(lambda: folder.claimed("comparison")):
+    with init_world(choose_device(recipe.device)) as world, world.entered_on_main(lambda: folder.claimed("comparison")):
         for seed in range(seeds):  # Seed by seed, so that what is finished at any time is paired.
             for rule in rules:
                 log.info("%s, seed %d of %d", rule, seed + 1, seeds)
                 train(configs[rule][seed])
         runs = {rule: [Path(config.out) for config in own] for rule, own in configs.items()}
-        return team.lead(lambda: _conclude(folder.path, runs))
+        return world.on_main(lambda: _conclude(folder.path, runs))
 
 
 def _member(recipe: TrainConfig, rule: str, options: dict[str, Any], offset: int) -> TrainConfig:
@@ -62,10 +62,10 @@ def _member(recipe: TrainConfig, rule: str, options: dict[str, Any], offset: int
 
 
 def _conclude(out: Path, runs: dict[str, list[Path]]) -> dict[str, Any]:
-    tallies = {rule: [Evaluation(run / "after").tallies() for run in own] for rule, own in runs.items()}
+    tallies = {rule: [EvalFolder(run / "after").tallies() for run in own] for rule, own in runs.items()}
     first = next(iter(runs.values()))
     n = min(fewest_samples(one) for own in tallies.values() for one in own)
-    asked = [name for name in Evaluation(first[0] / "after").summary() if name.startswith("pass@")]
+    asked = [name for name in EvalFolder(first[0] / "after").summary() if name.startswith("pass@")]
     figures = list(dict.fromkeys(["pass@1", f"pass@{min(int(asked[-1][5:]), n)}", f"majority@{n}", "never_solved"]))
     # rule, figure -> for each benchmark, the shape (seeds, problems)
     scores = {

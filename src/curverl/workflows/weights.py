@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from curverl import files, jsonl
+from curverl.advantages.estimator import Estimator
+from curverl.advantages.rewards import Floats
+from curverl.advantages.rules import share_options
+from curverl.advantages.theory import weight_collapse
 from curverl.errors import UserError, excerpt
-from curverl.problems.columns import lookup
-from curverl.problems.tables import column_key, read_file
 from curverl.runs.run import Run
-from curverl.weighting.estimator import Estimator
-from curverl.weighting.groups import Floats
-from curverl.weighting.rules import share_options
-from curverl.weighting.theory import weight_collapse
+from curverl.tasks.columns import lookup
+from curverl.tasks.tables import column_key, read_file
 
 _RATE_COLUMNS = ("pass_rate", "rate")
 
@@ -93,7 +93,7 @@ def weigh_history(
         raise UserError(f"at {rollouts} rollouts every pass rate here is 0 or 1, so no prompt has a gradient to weigh")
     for rule in rules:
         estimator = Estimator(rule, window, **shares[rule])
-        by_step = [estimator._advance(np.arange(rollouts) < own[:, None]).weights for own in passes]
+        by_step = [estimator.advance(np.arange(rollouts) < own[:, None]).weights for own in passes]
         weights = np.concatenate(by_step)
         totals, prompts = (np.bincount(counts, weights, rollouts + 1), np.bincount(counts, minlength=rollouts + 1))
         inner = [w[(own > 0) & (own < rollouts)] for w, own in zip(by_step, passes, strict=True)]

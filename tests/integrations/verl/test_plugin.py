@@ -13,11 +13,11 @@ from verl import DataProto
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.ray_trainer import compute_advantage
 
-from benchmarks import tiny
 from curverl import Estimator
-from curverl.weighting.rules import RULES
+from curverl.advantages.rules import RULES
 from tests.helpers import ROOT, read_lines, shared, write_lines
 from tests.integrations.verl.recipe import compose
+from tests.support import tiny
 
 
 @pytest.fixture(autouse=True)

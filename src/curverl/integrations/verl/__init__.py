@@ -5,7 +5,8 @@ from typing import Any
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
-from curverl.grading.graders import shared_grader
+from curverl.grading.grader import Submission
+from curverl.grading.registry import shared_grader
 
 __all__ = ["compute_score"]
 
@@ -22,7 +23,7 @@ def compute_score(
     asked = {"gold": ground_truth, "row": extra_info}
     if usercode.is_reference(grader) and (stored := (extra_info or {}).get("curverl")):
         asked = json.loads(stored)  # the gold, row and problem, from `curverl data --to-verl`
-    verdict = shared_grader(grader).submit(solution_str, **asked).result()
+    verdict = shared_grader(grader).submit(Submission(solution_str, **asked)).result()
     if verdict.reward is None:  # 0 would pass for a wrong answer. verl's v1 trainers log this and drop the rollout.
         raise UserError(f"the grader failed on the problem with the gold {excerpt(ground_truth)}: {verdict.failure}")
     return {"score": verdict.reward, "acc": float(verdict.reward == 1), "timed_out": float(verdict.timed_out)}

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from curverl.advantages.estimator import Estimator, Preview
+from curverl.advantages.rewards import Bools, Floats, Ints
 from curverl.errors import UserError
-from curverl.weighting.estimator import Estimator, Preview
-from curverl.weighting.groups import Bools, Floats, Ints
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +50,12 @@ class Stepper:
         self._parts.append((rewards, groups, counted))
         try:
             if self.ends_step and len(self._parts) == 1:
-                preview = self.finished = self.estimator._advance(rewards, groups, counted)
+                preview = self.finished = self.estimator.advance(rewards, groups, mask=counted)
             else:
                 preview = self.estimator.preview(rewards, groups, mask=counted)
                 if self.ends_step:
-                    self.finished = self.estimator._advance(
-                        *(np.concatenate(column) for column in zip(*self._parts, strict=True))
-                    )
+                    *whole, mask = (np.concatenate(column) for column in zip(*self._parts, strict=True))
+                    self.finished = self.estimator.advance(*whole, mask=mask)
         finally:
             if self.ends_step:
                 self._parts.clear()
@@ -80,7 +79,7 @@ def _own_stepper(rule: str, config: Any) -> Stepper:
     arguments = estimator_arguments(rule, config)
     if (key := repr(sorted(arguments.items()))) not in _without_trainer:
         _without_trainer[key] = Stepper(Estimator(**arguments))
-        if _without_trainer[key].estimator._window:
+        if _without_trainer[key].estimator.window:
             log.warning(
                 "curverl: this trainer does NOT save the window with its checkpoints, so a resume starts with an "
                 "empty one. Each call counts as one step, and each row as one rollout. verl's own v1 trainers "

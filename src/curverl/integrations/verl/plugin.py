@@ -6,9 +6,9 @@ from typing import Any
 from verl.trainer.ppo import core_algos
 from wrapt import register_post_import_hook
 
+from curverl.advantages.rules import RULES
 from curverl.integrations.verl.advantages import compute
 from curverl.integrations.verl.trainer import extend
-from curverl.weighting.rules import RULES
 
 _TAKEN = {*core_algos.ADV_ESTIMATOR_REGISTRY, *(estimator.value for estimator in core_algos.AdvantageEstimator)}
 # verl's name: ours. verl spells with underscores.

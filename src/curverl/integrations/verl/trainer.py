@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from curverl import files
+from curverl.advantages.estimator import Estimator
+from curverl.advantages.summary import scalars, summarise
 from curverl.integrations.checkpoint import STATE_FILE, restore
 from curverl.integrations.verl import advantages
-from curverl.weighting.estimator import Estimator
-from curverl.weighting.summary import scalars, summarise
 
 
 def extend(stock: Any, rules: Mapping[str, str]) -> Any:
@@ -19,7 +19,7 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
             self.curverl: advantages.Stepper | None = None
             if rule := rules.get(config.algorithm.adv_estimator):
                 self.curverl = advantages.Stepper(Estimator(**advantages.estimator_arguments(rule, config.algorithm)))
-                self.curverl.estimator._check_rollouts(config.actor_rollout_ref.rollout.n)
+                self.curverl.estimator.check_rollouts(config.actor_rollout_ref.rollout.n)
             super().__init__(config, *args, **kwargs)
 
         def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:

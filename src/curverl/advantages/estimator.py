@@ -1,0 +1,128 @@
+"""The Estimator: rewards in, advantages out, and the memory between steps."""
+
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from curverl.advantages.calculus import Function
+from curverl.advantages.references import REFERENCES
+from curverl.advantages.rewards import Batch, Bools, Floats, GroupStats, Ints, evenly_by_mass, gather, is_tensor
+from curverl.advantages.rules import Rule, make_rule
+from curverl.errors import UserError, describe, excerpt
+
+# Each takes a state of one version to the next.
+MIGRATIONS: tuple[Callable[[Mapping[str, Any]], Mapping[str, Any]], ...] = ()
+
+
+@dataclass(frozen=True)
+class Preview:
+    """`advantages` has the rewards' shape and type. The rest has one entry a group, in the order of `groups`."""
+
+    groups: list[Hashable]
+    rates: Floats
+    sizes: Ints
+    useful: Bools
+    weights: Floats  # 0 for a group with no gradient
+    advantages: Any
+
+
+class Estimator:
+    """Turns each step's rewards into advantages A = w (r - p).
+
+    `rule` is a name, a `FILE.py:NAME`, a `Rule` or a function w(p), and `options` are the rule's own.
+    `window` is the number of earlier steps that a reference remembers. `binarize` counts any reward above 0 as
+    a pass, where otherwise rewards outside [0, 1] are refused.
+    """
+
+    def __init__(
+        self, rule: str | Rule | Function = "curverl", window: int = 10, *, binarize: bool = False, **options: Any
+    ) -> None:
+        if not isinstance(window, int | np.integer) or isinstance(window, bool) or not 0 <= window <= sys.maxsize:
+            raise UserError(f"window must be a whole number of steps, from 0 to 2^63 - 1, not {excerpt(window)}")
+        if not isinstance(binarize, bool):
+            raise UserError(f"binarize must be true or false, not {binarize!r}")
+        self.rule = make_rule(rule, options)
+        self.window = int(window) if self.rule.reference else 0
+        self._reference = REFERENCES[self.rule.reference or "histogram"](self.window)
+        self._binarize = binarize
+
+    def step(self, rewards: Any, groups: Any = None, *, mask: Any = None) -> Any:
+        """The advantages, after which this step's rates enter the window.
+
+        `rewards` is flat with one id a row in `groups`, or of shape (prompts, rollouts). A row whose `mask` is
+        False gets 0 and counts in neither its group's rate nor its size.
+        """
+        return self.advance(rewards, groups, mask=mask).advantages
+
+    def preview(self, rewards: Any, groups: Any = None, *, mask: Any = None) -> Preview:
+        """What `step` would do, leaving the window as it is."""
+        return self._preview(gather(rewards, groups, mask, self._binarize), rewards)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": len(MIGRATIONS) + 1, **self._identity(), "memory": self._reference.memory.state()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        version = state.get("version") if isinstance(state, Mapping) else None
+        if not isinstance(version, int) or not 1 <= version <= len(MIGRATIONS) + 1:
+            raise UserError(f"estimator state has version {version!r}; this curverl reads up to {len(MIGRATIONS) + 1}")
+        for migrate in MIGRATIONS[version - 1 :]:
+            state = migrate(state)
+        for key, ours in self._identity().items():
+            if state.get(key) != ours:
+                raise UserError(f"estimator state was saved with {key} {state.get(key)!r}, not {ours!r}")
+        try:
+            self._reference.memory.restore(state["memory"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"estimator state is damaged ({describe(error)})") from error
+
+    def _identity(self) -> dict[str, Any]:
+        return {"rule": self.rule.name, "reference": self.rule.reference, "window": self.window}
+
+    def advance(self, rewards: Any, groups: Any = None, *, mask: Any = None, shares: Floats | None = None) -> Preview:
+        """As `step`, returning all that `preview` does. `shares` says how much each group counts in the window."""
+        batch = gather(rewards, groups, mask, self._binarize)
+        preview, rates = self._preview(batch, rewards), batch.groups.inner_rates
+        if shares is not None and len(rates):
+            order, inner = rates.argsort(kind="stable"), (preview.rates > 0) & (preview.rates < 1)
+            rates = rates[order][evenly_by_mass(shares[inner][order], len(rates))]
+        self._reference.memory.push(rates)
+        return preview
+
+    def _preview(self, batch: Batch, rewards: Any) -> Preview:
+        groups, weights = batch.groups, self._weights(batch.groups)
+        advantages: Any = weights[batch.group_of_row] * batch.centred
+        if self.rule.push and groups.useful.any():  # With no success in sight, the push would be noise alone.
+            pushes = self.rule.push * (groups.rates == 0) / np.maximum(groups.sizes, 1)
+            advantages -= pushes[batch.group_of_row] * batch.valid
+        if is_tensor(rewards):
+            advantages = (rewards if rewards.is_floating_point() else rewards.float()).new_tensor(advantages)
+        return Preview(batch.ids, groups.rates, groups.sizes, groups.useful, weights, advantages)
+
+    def weights_at(self, rates: Floats, rollouts: int) -> Floats:
+        """The weights that right-or-wrong groups of this size and these pass rates would get now."""
+        return self._weights(GroupStats.of_rates(rates, rollouts))
+
+    def check_rollouts(self, rollouts: int) -> None:
+        """Refuse groups too small for the rule."""
+        if rollouts < (needed := self.rule.min_rollouts):
+            raise UserError(f"the rule {self.rule.name} needs at least {needed} rollouts a prompt, not {rollouts}")
+
+    def _weights(self, groups: GroupStats) -> Floats:
+        weights = np.zeros(len(groups.rates))
+        if not groups.useful.any():
+            return weights
+        self.check_rollouts(groups.rollouts)
+        try:
+            with np.errstate(all="ignore"):
+                weights[groups.useful] = self.rule.weigh(groups, self._reference)
+        except Exception as error:
+            raise UserError(f"the rule's function failed: {describe(error)}") from error
+        if len(bad := np.flatnonzero(~np.isfinite(weights))):
+            raise UserError(
+                f"the rule gave the weight {weights[bad[0]]} at the pass rate {groups.rates[bad[0]]:g}; "
+                "it must be finite between 0 and 1"
+            )
+        return weights

@@ -1,0 +1,182 @@
+"""Rules: each gives the weight w of A = w (r - p) to the groups that have a gradient."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from curverl import usercode
+from curverl.advantages.calculus import Function, apply, derivative, slope
+from curverl.advantages.distortions import make_distortion, power
+from curverl.advantages.references import REFERENCES, Reference
+from curverl.advantages.rewards import Floats, GroupStats
+from curverl.errors import UserError, suggest
+
+_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A weighting of prompts. Make one with a `from_...` method; its fields are no part of the public interface."""
+
+    weigh: Callable[[GroupStats, Reference], Floats]
+    limit: Callable[[Floats], Floats] | None = None  # w(p) at infinitely many rollouts, if pointwise
+    reference: str | None = None
+    min_rollouts: int = 2
+    name: str = "custom"
+    push: float = 0.0  # each rollout of an all-wrong group gets the advantage -push / N
+
+    @staticmethod
+    def from_weight(weight: Function) -> "Rule":
+        """From w(p)."""
+        return _pointwise(lambda rates: apply(weight, rates))
+
+    @staticmethod
+    def from_utility(utility: Function) -> "Rule":
+        """From g(p), for U = E[g(p)]: w = g'(p)."""
+        return _pointwise(lambda rates: slope(utility, rates))
+
+    @staticmethod
+    def from_prior(cdf: Function) -> "Rule":
+        """From a fixed F(p): w = F'(p) / F(p)."""
+        return _pointwise(lambda rates: slope(cdf, rates) / apply(cdf, rates))
+
+    @staticmethod
+    def from_functional(utility: Callable[[Floats], Any]) -> "Rule":
+        """From U(rates), a function of the array of a step's B pass rates: w = B dU/dp."""
+
+        def weigh(groups: GroupStats, _: Reference) -> Floats:
+            rates, useful = groups.rates[groups.sizes > 0], groups.useful[groups.sizes > 0]
+
+            def with_each_moved(moved: Floats) -> Floats:
+                places = zip(np.flatnonzero(useful), moved, strict=True)
+                return np.array([utility(np.r_[rates[:i], p, rates[i + 1 :]]) for i, p in places], np.float64)
+
+            return len(rates) * derivative(with_each_moved, rates[useful])
+
+        return Rule(weigh)
+
+
+def _pointwise(weight: Callable[[Floats], Floats]) -> Rule:
+    return Rule(lambda groups, _: weight(groups.rates[groups.useful]), weight)
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
+        raise UserError(f"the option {name} must be a finite number, not {value!r}")
+    return float(value)
+
+
+def reinforce() -> Rule:
+    return _pointwise(np.ones_like)
+
+
+def rloo() -> Rule:
+    return Rule(lambda g, _: g.sizes[g.useful] / (g.sizes[g.useful] - 1), np.ones_like)
+
+
+def grpo() -> Rule:
+    return Rule(lambda g, _: 1 / (g.stds[g.useful] + _EPSILON), lambda p: 1 / np.sqrt(p * (1 - p)))
+
+
+def maxrl() -> Rule:
+    return Rule(lambda g, _: 1 / (g.rates[g.useful] + _EPSILON), lambda p: 1 / p)
+
+
+def entropic(eta: float) -> Rule:
+    """(e^eta - 1) / (eta (1 + p (e^eta - 1))), rearranged so that nothing overflows or cancels."""
+    size = abs(_number("eta", eta))
+    floor = size * math.exp(-size) / -math.expm1(-size) if size else 1.0  # |eta| / (e^|eta| - 1)
+    return _pointwise(lambda p: 1 / (size * (p if eta > 0 else 1 - p) + floor))
+
+
+def passk(k: int) -> Rule:
+    """k N / (N - 1) C(N - c - 1, k - 1) / C(N - 2, k - 1). A group that shrank to N <= k uses k = N - 1."""
+    if not isinstance(k, int | np.integer) or isinstance(k, bool) or k < 1:
+        raise UserError(f"the option k must be a whole number from 1, not {k!r}")
+
+    def weigh(groups: GroupStats, _: Reference) -> Floats:
+        size, rate = groups.sizes[groups.useful], groups.rates[groups.useful]
+        own_k, failures = np.minimum(k, size - 1), np.round(size * (1 - rate), 9)
+        weight: Floats = own_k * size / (size - 1)
+        for j in range(1, k):
+            weight *= np.where(j < own_k, np.maximum(failures - j, 0) / np.maximum(size - 1 - j, 1), 1)
+        return weight
+
+    return Rule(weigh, lambda p: k * (1 - p) ** (k - 1), min_rollouts=k + 1)
+
+
+def curverl(reference: str = "histogram", distortion: str | Function = "log", alpha: float | None = None) -> Rule:
+    if not isinstance(reference, str) or reference not in REFERENCES:
+        raise UserError(f"unknown reference {reference!r}; {suggest(str(reference), REFERENCES)}")
+    distort = make_distortion(distortion, None if alpha is None else _number("alpha", alpha))
+
+    def weigh(groups: GroupStats, fitted: Reference) -> Floats:
+        lower, upper = fitted.edges(groups, groups.rates[groups.useful])
+        weights, occupied = np.zeros(len(upper)), upper > lower
+        weights[occupied] = distort(lower[occupied], upper[occupied])
+        return weights
+
+    return Rule(weigh, reference=reference)
+
+
+def curverl_plus(alpha: float = -0.5, push: float = 1.0) -> Rule:
+    """CurveRL with a steeper distortion, whose highest weight is 1, and a push away from all-wrong groups."""
+    distort = power(_number("alpha", alpha))
+
+    def weigh(groups: GroupStats, fitted: Reference) -> Floats:
+        # This step's rates are part of the reference, so that no useful group is silenced.
+        observed = np.concatenate([fitted.memory.recall()[0], groups.inner_rates])
+        weights = distort(
+            *fitted.fit(observed, np.ones(len(observed)), np.r_[groups.rates[groups.useful], observed], groups.rollouts)
+        )
+        return np.asarray(weights[: groups.useful.sum()] / weights.max())
+
+    return Rule(weigh, reference="histogram", push=_number("push", push))
+
+
+RULES: dict[str, Callable[..., Rule]] = {
+    "curverl": curverl,
+    "curverl-plus": curverl_plus,
+    "grpo": grpo,
+    "maxrl": maxrl,
+    "reinforce": reinforce,
+    "rloo": rloo,
+    "passk": passk,
+    "entropic": entropic,
+}
+
+
+def _option_names(rule: object) -> list[str]:
+    return list(inspect.signature(RULES[rule]).parameters) if isinstance(rule, str) and rule in RULES else []
+
+
+def share_options(rules: Sequence[str], options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """To each rule, those that it takes."""
+    shares = {rule: {key: options[key] for key in _option_names(rule) if key in options} for rule in rules}
+    if unused := set(options).difference(*shares.values()):
+        raise UserError(f"none of --rules takes the option {min(unused)!r}; remove it from --rule-options")
+    return shares
+
+
+def make_rule(rule: str | Rule | Function, options: Mapping[str, Any]) -> Rule:
+    """From a name, a `FILE.py:NAME`, a `Rule`, or a plain function w(p)."""
+    if isinstance(rule, str) and rule not in RULES and not usercode.is_reference(rule):
+        raise UserError(f"unknown rule {rule!r}; {suggest(rule, RULES)} (or give FILE.py:NAME)")
+    known = _option_names(rule)
+    for option in options.keys() - known:
+        hint = suggest(option, known) if known else "it takes none"
+        raise UserError(f"the rule {rule if isinstance(rule, str) else 'given'} has no option {option!r}; {hint}")
+    if isinstance(rule, str) and rule in RULES:
+        for name, parameter in inspect.signature(RULES[rule]).parameters.items():
+            if parameter.default is parameter.empty and name not in options:
+                raise UserError(f"the rule {rule} needs the option {name} (a flag: --rule-options {name}=...)")
+        return replace(RULES[rule](**options), name=rule)
+    found = usercode.load(rule) if isinstance(rule, str) else rule
+    if not isinstance(found, Rule) and not callable(found):
+        raise UserError(f"{rule!r} is neither a curverl.Rule nor a function w(p)")
+    return found if isinstance(found, Rule) else Rule.from_weight(found)

@@ -1,0 +1,33 @@
+"""One step's weighting as metrics, the same in the trainer and in both plug-ins."""
+
+from typing import Any
+
+import numpy as np
+
+from curverl.advantages.estimator import Preview
+from curverl.advantages.rewards import bins
+from curverl.advantages.theory import weight_collapse
+
+
+def summarise(preview: Preview, rollouts: int | None = None) -> dict[str, Any]:
+    """The two lists have N + 1 bins. A bin with no useful group has the weight None."""
+    rollouts = rollouts or int(preview.sizes.max(initial=1))
+    graded, useful = preview.sizes > 0, preview.useful
+    places, weights = bins(preview.rates[useful], rollouts), preview.weights[useful]
+    totals, counts = np.bincount(places, weights, rollouts + 1), np.bincount(places, minlength=rollouts + 1)
+    groups = max(int(graded.sum()), 1)
+    return {
+        "useful_groups": int(useful.sum()) / groups,
+        "zero_weight_groups": int((weights == 0).sum()) / groups,
+        "weight_collapse": weight_collapse(weights) if weights.any() else None,
+        "pass_rate_histogram": np.bincount(bins(preview.rates[graded], rollouts), minlength=rollouts + 1).tolist(),
+        "weights": [float(total / count) if count else None for total, count in zip(totals, counts, strict=True)],
+    }
+
+
+def scalars(row: dict[str, Any], prefix: str = "") -> dict[str, float]:
+    """For trackers, which take numbers: a list becomes one series an entry, and None is left out."""
+    flat: dict[str, Any] = {}
+    for key, value in row.items():
+        flat |= {f"{key}/{i}": entry for i, entry in enumerate(value)} if isinstance(value, list) else {key: value}
+    return {prefix + key: float(value) for key, value in flat.items() if isinstance(value, int | float)}

@@ -1,1 +1,0 @@
-"""All model computation."""

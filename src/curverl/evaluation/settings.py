@@ -1,0 +1,61 @@
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from curverl.grading.settings import GraderSettings
+from curverl.models.settings import ModelSettings
+from curverl.rollouts.settings import SamplingSettings
+from curverl.settings import Counts, Names, Settings, Source
+from curverl.tasks.settings import ColumnSettings, PromptSettings
+
+
+class FigureSettings(Settings):
+    k: Counts = ()
+    """The k of pass@k, such as 1,8,64. Default: 1, 2, 4, ... up to the sample count."""
+    majority: Counts = ()
+    """Sizes of majority votes, beside that of all samples."""
+
+
+class SampleColumns(Settings):
+    id_column: str | None = None
+    """The column that tells problems apart. Default: found by name."""
+    gold_column: str | None = None
+    """The column of the right answer; a.b reaches inside a column. Default: found by name."""
+    completion_column: str | None = None
+    """The column of the completion, or of a list of them. Default: found by name."""
+
+
+class ScoreSettings(GraderSettings, SampleColumns, FigureSettings):
+    raw_gold: bool = False
+    """Read no gold as maths: your grader takes any, and a problem's samples must have the very same."""
+    stored_rewards: bool = False
+    """Take each sample's `reward` as it stands, and do not grade."""
+
+
+class EvalPlan(ColumnSettings, SamplingSettings, FigureSettings):
+    data: Names = ()
+    """Benchmarks: files, hub names or short names, parted by commas."""
+    samples: int = Field(8, ge=1, le=1 << 20)
+    """Samples a problem."""
+    temperature: float = Field(0.6, ge=0)
+    """0 is greedy."""
+    top_p: float = Field(0.95, gt=0, le=1)
+    """Sample among the likeliest tokens that add up to this."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Longer prompts are dropped. Default: only those that the context cannot hold."""
+
+    @model_validator(mode="after")
+    def _enough_samples(self) -> Self:
+        if (largest := max((1, *self.k, *self.majority))) > self.samples:
+            raise ValueError(
+                f"a figure at k = {largest} needs {largest} samples a problem, not {self.samples}; "
+                "raise --samples or lower --k"
+            )
+        return self
+
+
+class EvalConfig(GraderSettings, PromptSettings, EvalPlan, ModelSettings):
+    """The settings of `curverl eval`."""
+
+    out: Source
+    """The folder for samples and scores."""

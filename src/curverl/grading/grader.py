@@ -1,0 +1,79 @@
+"""The Grader seam: a completion in, a verdict out."""
+
+import logging
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from curverl.advantages.rewards import ROUNDING
+from curverl.errors import UserError, excerpt
+from curverl.jsonl import Row
+
+log = logging.getLogger(__name__)
+
+MAX_COMPLETION_CHARACTERS = 4_000_000
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    completion: str
+    gold: Any
+    problem: str = ""
+    row: Row | None = None
+    truncated: bool = False
+    thought_opened: bool = False  # The prompt ends inside a thought.
+
+    def __post_init__(self) -> None:
+        if len(self.completion) > MAX_COMPLETION_CHARACTERS:
+            raise UserError(f"a completion is over the limit of {MAX_COMPLETION_CHARACTERS:,} characters")
+
+
+class Verdict(NamedTuple):
+    reward: float | None  # None if a user's grader failed, which is not a wrong answer
+    timed_out: bool = False
+    failure: str | None = None  # why grading failed
+
+
+class Grader(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes whenever its verdicts may."""
+        ...
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Which of a submission's `problem`, `row` and `truncated` it looks at."""
+        ...
+
+    def submit(self, submission: Submission) -> Future[Verdict]:
+        """Returns at once, so that grading overlaps with sampling."""
+        ...
+
+    def close(self) -> None: ...
+
+
+def finished(value: T) -> Future[T]:
+    """A future that already has its result."""
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
+def unit_reward(value: float) -> float | None:
+    """The reward, with a rounding error at either end of [0, 1] taken off; None if it lies outside."""
+    if not -ROUNDING <= value <= 1 + ROUNDING:
+        return None
+    return 1.0 if value >= 1 - ROUNDING else max(value, 0.0)
+
+
+def right_or_wrong(answer: str, status: str, value: object) -> Verdict:
+    """From a worker's outcome. An error in a built-in grader scores 0: left out, an answer could dodge its verdict."""
+    if status == "failed":
+        log.warning("Grading the answer %s failed, so it counts as wrong: %s", excerpt(answer), value)
+        return Verdict(0.0, failure=str(value))
+    return Verdict(float(status == "ok" and bool(value)), timed_out=status != "ok")

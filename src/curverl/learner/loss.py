@@ -1,0 +1,56 @@
+"""The Loss seam: a token's loss, written once. Every path takes its derivative from here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Tokens(NamedTuple):
+    """What a loss may depend on, each of shape (tokens,). The gradient flows through the first two."""
+
+    logprob: Tensor
+    entropy: Tensor  # of the token's distribution; 0 unless the loss needs it
+    advantage: Tensor
+    sampled_logprob: Tensor  # as the rollout engine had it
+    reference_logprob: Tensor  # under the starting model; 0 unless the loss needs it
+
+
+class Loss(Protocol):
+    """A loss that needs neither entropy nor a reference is taken to have no gradient where the advantage is 0."""
+
+    @property
+    def needs_entropy(self) -> bool: ...
+
+    @property
+    def needs_reference(self) -> bool: ...
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        """Each token's loss, from that token's values alone."""
+        ...
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """e^d - d - 1, with d = log p_reference - log p."""
+    return torch.expm1(reference - logprobs) - (reference - logprobs)
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    """-A log p + kl (e^d - d - 1) - entropy_bonus H."""
+
+    kl: float = 0.0
+    entropy_bonus: float = 0.0
+
+    @property
+    def needs_entropy(self) -> bool:
+        return bool(self.entropy_bonus)
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.kl)
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        loss = -tokens.advantage * tokens.logprob - self.entropy_bonus * tokens.entropy
+        return loss + self.kl * kl_estimate(tokens.logprob, tokens.reference_logprob) if self.kl else loss

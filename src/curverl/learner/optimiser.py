@@ -1,0 +1,78 @@
+"""AdamW with its state sharded over the ranks, and stored by parameter name so that any number can load it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from curverl.distributed import World
+from curverl.learner.settings import OptimiserSettings
+
+FILES = "optimizer-*.safetensors"
+_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def learning_rate(settings: OptimiserSettings, step: int, steps: int) -> float:
+    """Steps count from 1. No step gets a rate of 0."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    done = (step - settings.warmup_steps - 1) / (steps - settings.warmup_steps)
+    return (
+        settings.lr * {"none": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.lr_decay]
+    )
+
+
+@dataclass(frozen=True)
+class Update:
+    grad_norm: float  # before clipping
+    lr: float
+
+
+class Optimiser:
+    def __init__(self, model: torch.nn.Module, settings: OptimiserSettings, steps: int, world: World) -> None:
+        self.settings, self.steps, self.world = settings, steps, world
+        self.names: dict[torch.Tensor, str] = {
+            parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad
+        }
+        options: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay, "fused": True}
+        self.whole: Any
+        if world.size == 1:
+            self.whole = self.local = torch.optim.AdamW(list(self.names), **options)
+        else:
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            self.whole = ZeroRedundancyOptimizer(list(self.names), torch.optim.AdamW, **options)
+            self.local = self.whole.optim
+
+    def step(self, step: int) -> Update:
+        """Apply the sum of the ranks' gradients. If its norm is not finite, nothing changes."""
+        gradients, lr = [], learning_rate(self.settings, step, self.steps)
+        for parameter in self.names:
+            # With no gradient, momentum and decay still move a weight.
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(parameter.grad)
+        self.world.all_reduce(gradients)
+        norm = float(torch.nn.utils.clip_grad_norm_(list(self.names), self.settings.grad_clip, foreach=True))
+        if math.isfinite(norm):
+            self.whole.param_groups[0]["lr"] = lr
+            with self.world.communicating():
+                self.whole.step()
+        self.whole.zero_grad()
+        return Update(norm, lr)
+
+    def save(self, folder: Path) -> None:
+        state = {f"{self.names[p]}/{key}": own[key] for p, own in self.local.state.items() for key in _STATE}
+        save_file(state, folder / FILES.replace("*", str(self.world.rank)))
+
+    def load(self, folder: Path) -> None:
+        ours = {self.names[parameter]: parameter for parameter in self.local.param_groups[0]["params"]}
+        for path in folder.glob(FILES):
+            with safe_open(path, "pt") as file:
+                for stored in file.keys():  # noqa: SIM118
+                    name, _, key = stored.rpartition("/")
+                    if name in ours:
+                        self.local.state[ours[name]][key] = file.get_tensor(stored).to(ours[name].device, copy=True)

@@ -1,0 +1,131 @@
+"""Faster or leaner forward passes, swapped into a stock model for the length of a block."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from curverl.models.network import Network
+from curverl.ops import private
+from curverl.ops.linear import AccumulatingLinear, fastest_product, frozen_linear
+from curverl.ops.norm import RMSNorm, rms_norm
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+@contextmanager
+def applied(*patches: Forwards) -> Iterator[None]:
+    """Each module runs its replacement inside this block."""
+    replaced = [(vars(module), forward) for patch in patches for module, forward in patch.items()]
+    for attributes, forward in replaced:
+        attributes["forward"] = forward
+    try:
+        yield
+    finally:
+        for attributes, _ in replaced:
+            del attributes["forward"]
+
+
+def _linears(network: Network) -> list[nn.Linear]:
+    return [module for module in network.model.modules() if type(module) is nn.Linear]
+
+
+def _adapted(network: Network) -> set[nn.Module]:
+    """peft's LoRA layers."""
+    return {module for module in network.model.modules() if type(getattr(module, "base_layer", None)) is nn.Linear}
+
+
+def frozen_linears(network: Network, rows: int) -> Forwards:
+    """Cast and pack each weight once, for sampling about this many rows."""
+    if network.dtype.itemsize > network.head.weight.dtype.itemsize:
+        return {}  # The start-up check of a bf16 model, which has no room for all its weights in fp32.
+
+    def freeze(module: Any) -> Callable[[Tensor], Tensor]:
+        weight = module.weight.detach()
+        if module in adapted:
+            weight = weight + module.get_delta_weight("default").detach()
+        bias = None if module.bias is None else module.bias.detach().to(network.dtype)
+        return frozen_linear(weight.to(network.dtype), bias, rows)
+
+    # A LoRA layer becomes one product, with its adapter folded in.
+    adapted = _adapted(network)
+    inner = {module for layer in adapted for module in layer.modules()}
+    return {module: freeze(module) for module in (set(_linears(network)) - inner) | adapted}
+
+
+def accumulating_linears(network: Network) -> Forwards:
+    """Add each weight's gradient in place, which makes small packs as cheap as large ones, and keep no cast weights."""
+    product = fastest_product(network.device, network.dtype)
+
+    def forward(module: nn.Linear, x: Tensor) -> Any:
+        x = x.to(network.dtype)
+        return AccumulatingLinear.apply(x, module.weight, module.bias, product)  # type: ignore[no-untyped-call]
+
+    return {module: partial(forward, module) for module in _linears(network)}
+
+
+@contextmanager
+def sparse_embeddings(network: Network) -> Iterator[None]:
+    """Add a pack's rows to the gradient, where the stock module first makes one of the whole vocabulary."""
+    table = network.model.get_input_embeddings()
+    if not (torch.is_grad_enabled() and isinstance(table, nn.Embedding) and table.weight.requires_grad):
+        yield
+        return
+    if table.weight.grad is None:
+        table.weight.grad = torch.zeros_like(table.weight)  # The sum then stays dense.
+    was_sparse, table.sparse = table.sparse, True
+    try:
+        yield
+    finally:
+        table.sparse = was_sparse
+
+
+def lean_adapters(network: Network) -> Forwards:
+    """Add the adapter's product in place. peft makes three more passes over the output, in fp32."""
+
+    def forward(module: Any, x: Tensor) -> Tensor:
+        rows = x.flatten(0, -2).to(network.dtype)
+        down, up = (half["default"].weight.to(network.dtype) for half in (module.lora_A, module.lora_B))
+        output: Tensor = module.base_layer(rows).addmm_(F.linear(rows, down) * module.scaling["default"], up.T)
+        return output.view(*x.shape[:-1], -1)
+
+    return {module: partial(forward, module) for module in _adapted(network) if not module.disable_adapters}
+
+
+def lean_norms(network: Network) -> Forwards:
+    """For RMSNorm as Llama and Qwen write it."""
+    backward = private.find(private.NORM_BACKWARD)
+
+    def normed(module: Any, x: Tensor) -> Any:
+        if x.is_cuda:
+            with torch.autocast("cuda", enabled=False):
+                return F.rms_norm(x, module.weight.shape, module.weight.to(x.dtype), module.variance_epsilon)
+        if not x.dtype == module.weight.dtype == torch.float32 or backward is None:
+            return type(module).forward(module, x)
+        if not torch.is_grad_enabled():
+            return rms_norm(x, module.weight, module.variance_epsilon)[0]
+        return RMSNorm.apply(x, module.weight, module.variance_epsilon, backward)  # type: ignore[no-untyped-call]
+
+    def forward(module: Any, x: Tensor) -> Any:
+        return normed(module, x).to(network.dtype)  # Or each product that reads it would cast, and keep, its own copy.
+
+    norms = [
+        m
+        for m in network.model.modules()
+        if type(m).__name__.endswith("RMSNorm")
+        and hasattr(m, "variance_epsilon")
+        and getattr(m, "weight", None) is not None
+    ]
+    return {norm: partial(forward, norm) for norm in norms}
+
+
+def recomputed_layers(network: Network) -> Forwards:
+    """Activation checkpointing. The stock switch needs training mode, which would turn dropout on."""
+    kind = private.find(private.DECODER_LAYER)
+    layers = [module for module in network.model.modules() if kind in type(module).__mro__]
+    return {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers}

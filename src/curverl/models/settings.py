@@ -1,0 +1,34 @@
+"""Settings of the model. Importing this loads no torch."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from curverl.settings import Settings, Source
+
+
+class ModelSettings(Settings):
+    model: Source
+    """A hub name, a model or adapter folder, or a run folder."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """auto, cpu, cuda or cuda:N."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of the arithmetic; trained weights are always fp32. auto takes bf16 where it is faster."""
+    trust_remote_code: bool = False
+    """Allow a model that brings its own Python code to run it."""
+    sample_budget: int | None = Field(None, ge=1)
+    """Tokens held in the cache while sampling. Default: from the free memory."""
+
+
+class LoraSettings(Settings):
+    lora_rank: int = Field(0, ge=0, le=16_384)
+    """Train a LoRA adapter of this rank on every linear layer; 0 trains all weights."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """The adapter is scaled by this over its rank. Default: twice the rank."""
+
+
+def located(model: str) -> str:
+    """The same model from any working directory."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if path.exists() else model

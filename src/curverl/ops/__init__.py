@@ -1,0 +1,1 @@
+"""Attention, products, norms and the output head: tensors in, tensors out."""

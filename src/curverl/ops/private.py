@@ -1,0 +1,49 @@
+"""The private parts of torch and transformers that we use. Any upgrade may drop one, so each is looked up on use."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+CPU_FLASH = "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu"
+CUDA_FLASH = "torch:ops.aten._flash_attention_forward"
+NORM_BACKWARD = "torch:ops.aten.native_layer_norm_backward"
+ONEDNN_LINEAR = "torch:ops.mkldnn._linear_pointwise"
+ONEDNN_PACK = "torch:ops.mkldnn._reorder_linear_weight"
+ONEDNN_HAS_BF16 = "torch:ops.mkldnn._is_mkldnn_bf16_supported"
+DECODER_LAYER = "transformers.modeling_layers:GradientCheckpointingLayer"
+STORED_NAMES = "transformers.core_model_loading:revert_weight_conversion"
+
+
+def find(name: str) -> Callable[..., Any] | None:
+    """One of the above, or None with a notice, after which the caller takes its plain path."""
+    try:
+        found: Callable[..., Any] = resolve_name(name)
+    except (ImportError, AttributeError):
+        _say_missing(name)
+        return None
+    return found
+
+
+@cache
+def _say_missing(name: str) -> None:
+    log.warning("This version has no %s, so a plain path is taken in its place", name.replace(":", "."))
+
+
+@contextmanager
+def attention_named(config: Any, name: str) -> Iterator[None]:
+    """Has a model call the attention function of this name. The start-up check sees if it does not."""
+    stock, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = stock
+
+
+def is_stateful(model: object) -> bool:
+    """Whether a model says that it has recurrent layers."""
+    return bool(getattr(model, "_is_stateful", False))

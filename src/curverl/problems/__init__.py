@@ -1,1 +1,0 @@
-"""From a file, a hub name or a built-in task to prompts."""

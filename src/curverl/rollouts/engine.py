@@ -1,0 +1,52 @@
+"""The RolloutEngine seam: requests in, rollouts out, and new weights between steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from curverl.models.network import Network
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    stop: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: object) -> "SamplingParams":
+        return cls(*(getattr(settings, own.name) for own in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Request:
+    """Rollouts of one prompt. Rollout `i` takes all its randomness from `(*key, i)`."""
+
+    prompt: Sequence[int]
+    key: tuple[int, ...]
+    rollouts: Sequence[int]
+
+
+@dataclass
+class Rollout:
+    request: int
+    index: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropy_sum: float = 0.0
+    text: str = ""
+    truncated: bool = False
+
+
+class RolloutEngine(Protocol):
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> Iterator[Rollout]:
+        """Yield each rollout as it ends. `Rollout.request` is a position in `requests`."""
+        ...
+
+    def load_weights(self, network: "Network") -> None:
+        """Sample from these weights from now on. It is called before the first step and after each."""
+        ...

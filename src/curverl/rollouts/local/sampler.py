@@ -1,0 +1,99 @@
+"""From logits to the next token."""
+
+from collections.abc import Sequence
+from math import isqrt
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from curverl.rollouts.engine import Request, Rollout, SamplingParams
+
+_NUCLEUS_GUESS = 128
+
+
+class Sampler:
+    """Draws tokens by two exponential races: among blocks of the vocabulary, then inside the winner.
+
+    That takes about 2 sqrt(V) random numbers a token, so each rollout can afford a stream of its own. Unlike
+    an inverse CDF, a race almost never changes its winner when batching changes the logits' rounding.
+    """
+
+    def __init__(self, params: SamplingParams, vocabulary: int) -> None:
+        self.params = params
+        self.vocabulary = vocabulary
+        self.block = 1 << isqrt(vocabulary).bit_length()
+        self.blocks = -(-vocabulary // self.block)
+
+    @staticmethod
+    def stream(request: Request, index: int) -> np.random.Generator:
+        return np.random.default_rng([*request.key, index])
+
+    def choose(
+        self,
+        logits_UV: Tensor,
+        streams: Sequence[np.random.Generator],
+        seen_RV: Tensor | None,
+        source_R: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The tokens, and (log-probability, entropy) at the temperature, before any filter or penalty.
+
+        Where rollouts share logits, `source_R` says which are whose.
+        """
+        if source_R is None:
+            source_R = torch.arange(len(logits_UV), device=logits_UV.device)
+        temperature = self.params.temperature or 1.0
+        logp_UV = (logits_UV if temperature == 1 else logits_UV / temperature).log_softmax(-1)
+        probs, row_R = logp_UV.exp(), source_R
+        entropy_U = -torch.linalg.vecdot(probs, logp_UV)
+        if seen_RV is not None:
+            logits_RV, penalty = logits_UV[source_R], self.params.repetition_penalty
+            penalised = torch.where(logits_RV < 0, logits_RV * penalty, logits_RV / penalty)
+            probs = (torch.where(seen_RV, penalised, logits_RV) / temperature).softmax(-1)
+            row_R = torch.arange(len(probs), device=probs.device)
+        greedy = self.params.temperature == 0
+        token_R = probs.argmax(-1)[row_R] if greedy else self._race(self.truncate(probs), row_R, streams)
+        if seen_RV is not None:
+            seen_RV.scatter_(1, token_R[:, None], True)
+        return token_R, torch.stack([logp_UV[source_R, token_R], entropy_U[source_R]], dim=1)
+
+    def truncate(self, probs_RV: Tensor) -> Tensor:
+        """Zero what top-k and then top-p rule out. Ties at the edge stay in."""
+        top_k, top_p = min(self.params.top_k, self.vocabulary), self.params.top_p
+        if top_k:
+            top = probs_RV.topk(top_k).values
+            floor = _nucleus_floor(top, top_p * top.sum(-1, keepdim=True)) if top_p < 1 else top[:, -1:]
+        elif top_p == 1:
+            return probs_RV
+        elif probs_RV.is_cuda:
+            floor = _nucleus_floor(probs_RV.sort(descending=True).values, top_p)
+        else:
+            # A CPU sorts slowly, and few rows have a nucleus wider than the guess.
+            top = probs_RV.topk(min(_NUCLEUS_GUESS, self.vocabulary)).values
+            floor, wide = _nucleus_floor(top, top_p), top.sum(-1) < top_p
+            floor[wide] = _nucleus_floor(probs_RV[wide].sort(descending=True).values, top_p)
+        return probs_RV.masked_fill_(probs_RV < floor, 0)
+
+    def _race(self, probs: Tensor, row_R: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+        # A GPU is still busy with the logits while the host draws these.
+        noise = torch.empty(len(streams), self.blocks + self.block, device="cpu", pin_memory=probs.is_cuda)
+        for stream, draws in zip(streams, noise.numpy(), strict=True):
+            draws[:] = stream.standard_exponential(len(draws))
+        noise = noise.to(probs.device, non_blocking=True).clamp_min_(1e-30)
+        if spare := self.blocks * self.block - self.vocabulary:
+            probs = F.pad(probs, (0, spare))
+        grid = probs.view(-1, self.blocks, self.block)
+        block_R = (grid.sum(-1)[row_R] / noise[:, : self.blocks]).argmax(-1)
+        return block_R * self.block + (grid[row_R, block_R] / noise[:, self.blocks :]).argmax(-1)
+
+
+def _nucleus_floor(descending: Tensor, mass: Tensor | float) -> Tensor:
+    last = (descending.cumsum(-1) < mass).sum(-1, keepdim=True)
+    return descending.gather(1, last.clamp_max(descending.shape[1] - 1))
+
+
+def append(rollout: Rollout, token: int, logprob: float, entropy: float) -> None:
+    rollout.tokens.append(token)
+    rollout.logprobs.append(logprob)
+    rollout.entropy_sum += entropy

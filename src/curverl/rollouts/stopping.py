@@ -1,0 +1,50 @@
+"""Where a rollout ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from curverl.models.end_tokens import end_tokens, stop_strings
+from curverl.models.network import Network
+from curverl.rollouts.engine import Rollout, SamplingParams
+
+
+@dataclass(frozen=True)
+class StopCriteria:
+    """Decides where a rollout ends, and what its text is."""
+
+    tokenizer: PreTrainedTokenizerBase
+    end_tokens: frozenset[int]
+    model_stop: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, network: Network) -> "StopCriteria":
+        return cls(network.tokenizer, end_tokens(network.model, network.tokenizer), stop_strings(network.model))
+
+    def close(self, rollout: Rollout, prompt: Sequence[int], params: SamplingParams) -> bool:
+        """If the newest token ends the rollout, fill in its text and return True."""
+        tokens = rollout.tokens
+        if tokens[-1] in self.end_tokens:
+            rollout.text = self._continuation(prompt, tokens[:-1])
+            return True
+        if stops := params.stop + self.model_stop:
+            # A token holds at least one byte, so a new stop string lies within this many tokens.
+            tail = self._decode(tokens[-max(len(stop.encode()) for stop in stops) - 1 :])
+            if any(stop in tail or stop.strip() == tail.strip() for stop in stops):
+                text = self._continuation(prompt, tokens)
+                if ends := [text.index(stop) + len(stop) for stop in stops if stop in text]:
+                    rollout.text = text[: min(ends)]
+                    return True
+        if len(tokens) >= params.max_new_tokens:
+            rollout.text, rollout.truncated = self._continuation(prompt, tokens), True
+            return True
+        return False
+
+    def _continuation(self, prompt: Sequence[int], tokens: list[int]) -> str:
+        # Some tokenizers drop a leading space, so decode behind the prompt's last token.
+        lead, whole = self._decode(prompt[-1:]), self._decode([prompt[-1], *tokens])
+        return whole[len(lead) :] if whole.startswith(lead) else self._decode(tokens)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))

@@ -1,0 +1,60 @@
+"""Problems in verl's Parquet layout."""
+
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from curverl.errors import UserError
+from curverl.files import replacing
+from curverl.grading.golds import alternatives
+from curverl.tasks.chats import Unusable, is_templated
+from curverl.tasks.dataset import Dataset, Problem
+from curverl.tasks.prompts import messages
+from curverl.tasks.settings import ColumnSettings, PromptSettings
+from curverl.tasks.sources import files_of
+
+log = logging.getLogger(__name__)
+
+
+def write_verl(dataset: Dataset, columns: ColumnSettings, settings: PromptSettings, path: Path) -> None:
+    """`dataset` is one loaded with `columns`, and with its rows kept."""
+    import pyarrow
+    import pyarrow.parquet
+
+    read = [file.resolve() for file in files_of(dataset.source, columns.split, "train")]
+    if path.suffix != ".parquet" or path.resolve() in read:
+        raise UserError(f"--to-verl {path}: name a .parquet file other than one being read")
+    if settings.response_prefix or settings.chat_options:
+        log.warning("%s holds chats, so --response-prefix and --chat-options do not reach verl", path)
+    if any(is_templated(problem.text) for problem in dataset.problems):
+        log.warning("%s holds chats, so verl will apply its template to prompts that already have one", path)
+    name = dataset.name
+    rows = [
+        {
+            "data_source": name,
+            "prompt": messages(problem, settings),
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": gold},
+            "extra_info": {"index": problem.id, "curverl": _for_users_grader(dataset, problem, columns.raw_gold)},
+        }
+        for problem, gold in zip(dataset.problems, _of_one_type([p.gold for p in dataset.problems]), strict=True)
+    ]
+    with replacing(path) as partial:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), partial)
+
+
+def _of_one_type(golds: list[Any]) -> list[str] | list[list[str]]:
+    """As a Parquet column must be: all text, all lists of text, or all JSON."""
+    if any(isinstance(item, dict) for gold in golds for item in (gold if isinstance(gold, list) else [gold])):
+        return [json.dumps(gold, default=str) for gold in golds]
+    return golds if all(isinstance(gold, str) for gold in golds) else [list(alternatives(gold)) for gold in golds]
+
+
+def _for_users_grader(dataset: Dataset, problem: Problem, raw: bool) -> str:
+    """What `train` would hand it, whichever grader the file is written for. As JSON, since rows differ in shape."""
+    gold = problem.gold
+    with suppress(Unusable):
+        gold = dataset.columns.read_gold(problem.row or {}, maths=False, raw=raw)
+    return json.dumps({"gold": gold, "row": problem.row, "problem": problem.text}, default=str)

@@ -1,0 +1,84 @@
+"""From a task's problems to the tokens that a model reads."""
+
+import logging
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from curverl.errors import UserError
+from curverl.grading.boxes import OPEN_THOUGHT
+from curverl.tasks.chats import is_templated
+from curverl.tasks.dataset import Problem
+from curverl.tasks.prompts import render
+from curverl.tasks.settings import PromptSettings
+from curverl.tasks.task import Prompt, Task
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+USUAL_NEW_TOKENS = 4096
+_BATCH = 1024
+_MOST_CHARACTERS_A_TOKEN = 256  # Text past the limit even at this rate is not worth tokenizing.
+
+
+def _warn_of_second_template(task: Task, tokenizer: "PreTrainedTokenizerBase") -> None:
+    """For a template that `is_templated` does not know: such text ends as the model's own prompts do."""
+    with suppress(UserError):
+        ending = render(Problem(0, "\0", ""), PromptSettings(instruction=""), tokenizer).partition("\0")[2].strip()
+        if ending and (count := sum(p.text.endswith(ending) and not is_templated(p.text) for p in task.problems)):
+            log.warning(
+                "%s: %d prompts seem to be in the model's chat template already, which is applied to them again; "
+                "give the bare problems, or chats",
+                task.source, count,
+            )  # fmt: skip
+
+
+def _encode(texts: list[str], tokenizer: "PreTrainedTokenizerBase") -> list[list[int]]:
+    # A chat template writes its own special tokens. Plain text gets the tokenizer's, but not a closing one.
+    plain = not tokenizer.chat_template
+    encoded: list[list[int]] = tokenizer(texts, add_special_tokens=plain, verbose=False)["input_ids"]
+    return [ids[:-1] if plain and len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else ids for ids in encoded]
+
+
+def fit_prompts(
+    task: Task,
+    tokenizer: "PreTrainedTokenizerBase",
+    context: int | None,
+    max_prompt_tokens: int | None,
+    max_new_tokens: int | None,
+) -> tuple[list[Prompt], int]:
+    """The prompts that fit, and the length of a response, which if not given is what the context leaves."""
+    context = context or 1 << 24
+    room = context - (max_new_tokens or min(USUAL_NEW_TOKENS, context // 4))
+    limit = min(room, max_prompt_tokens or room)
+    cause = "--max-prompt-tokens" if limit < room else f"the model's context of {context} tokens less the response"
+    fix = "raise --max-prompt-tokens" if limit < room else "lower --max-new-tokens"
+    if room < 1:
+        raise UserError(
+            f"--max-new-tokens {max_new_tokens} leaves no room for a prompt in the model's context of "
+            f"{context} tokens; lower it"
+        )
+    _warn_of_second_template(task, tokenizer)
+    problems = [problem for problem in task.problems if len(problem.text) <= limit * _MOST_CHARACTERS_A_TOKEN]
+    prompts = []
+    for start in range(0, len(problems), _BATCH):
+        batch = problems[start : start + _BATCH]
+        asked = [task.ask(problem, tokenizer) for problem in batch]
+        encoded = _encode(["".join(question) for question in asked], tokenizer)
+        prompts += [
+            Prompt(problem, ids, question.response_prefix, question.text.rstrip().endswith(OPEN_THOUGHT))
+            for problem, question, ids in zip(batch, asked, encoded, strict=True)
+            if 0 < len(ids) <= limit
+        ]
+    if not prompts:
+        raise UserError(f"{task.source}: every prompt is longer than {limit} tokens ({cause}); {fix}")
+    if dropped := len(task.problems) - len(prompts):
+        log.warning(
+            "%s: dropped %d of %d prompts, longer than %d tokens (%s); %s to keep them",
+            task.source, dropped, len(task.problems), limit, cause, fix,
+        )  # fmt: skip
+    new_tokens = max_new_tokens or min(USUAL_NEW_TOKENS, context - max(len(prompt.tokens) for prompt in prompts))
+    if not max_new_tokens and new_tokens < USUAL_NEW_TOKENS:
+        log.info("Responses stop at %d tokens, where the model's context ends", new_tokens)
+    return prompts, new_tokens

@@ -1,0 +1,84 @@
+"""How the first release read a data set, to know its runs' data again."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from curverl.errors import UserError
+from curverl.grading.boxes import last_box
+from curverl.grading.golds import marked
+from curverl.jsonl import Row
+from curverl.tasks import arrow, dataset, sources, tables
+from curverl.tasks.chats import Unusable, is_templated, whole_text
+from curverl.tasks.columns import Columns, could_be_header, lookup
+from curverl.tasks.dataset import Problem, with_columns
+from curverl.tasks.settings import INSTRUCTION, ColumnSettings
+
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+
+
+def fingerprint(source: str, settings: ColumnSettings, usual_split: str) -> str | None:
+    """What that release stored for `source`, or None if it refused it."""
+    with suppress(UserError):
+        columns, rows = with_columns(tables.numbered(_rows(source, settings, usual_split)), settings, source, "--")
+        knew_problem = settings.problem_column or tables.column_key(columns.problem) != "input"
+        if knew_problem and (settings.gold_column or tables.column_key(columns.gold) != "label"):
+            problems = list(islice(filter(None, (_problem(columns, row) for _, row in rows)), settings.limit))
+            return dataset.fingerprint(problems) if problems else None
+    return None
+
+
+def is_asked_otherwise(problems: Sequence[Problem], instruction: str) -> bool:
+    """That release put text in the chat template twice, and added no instruction to a chat or beside a box."""
+    is_own = instruction not in ("", INSTRUCTION)
+    return any(
+        is_templated(p.text)
+        or (is_own and instruction not in p.text and ("\\boxed" not in instruction if "\\boxed" in p.text else p.chat))
+        for p in problems
+    )
+
+
+def _rows(source: str, settings: ColumnSettings, usual_split: str) -> Iterator[Row]:
+    files = [path := Path(source).expanduser()]
+    if path.is_dir():
+        files = sorted(file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES)
+        chosen = [file for file in files if (settings.split or usual_split) in file.stem.lower()]
+        files = chosen if chosen or settings.split or len(files) > 1 else files
+    elif not path.exists():
+        yield from sources.read_named(source, settings.split, usual_split)
+    for file in filter(Path.exists, files):
+        if file.suffix.lower() == ".parquet":
+            yield from (row for batch in arrow.batches(file) for row in batch.to_pylist())
+        elif file.suffix.lower() in (*_SUFFIXES, ""):
+            yield from (row for _, row in tables.read_file(file, partial(could_be_header, settings)))
+
+
+def _problem(columns: Columns, row: Row) -> Problem | None:
+    with suppress(Unusable):
+        cell, gold = columns.cell(row), _gold(columns.gold, lookup(row, columns.gold))
+        if not isinstance(cell, list):
+            text = whole_text(cell).strip() if isinstance(cell, str | int | float) and cell == cell else ""
+            return Problem(0, text, gold) if text else None
+        if all(isinstance(lookup(turn, "content"), str) for turn in cell):
+            return Problem(0, "", gold, columns.read_problem(row)[1])
+    return None
+
+
+def _gold(column: str, value: Any) -> Any:
+    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value)):
+        return value
+    if tables.column_key(column) == "solution" and len(str(value)) > 40 and "####" not in str(value):
+        value = _last_box(str(value))
+    if not (texts := [whole_text(text) for text in marked(value, _last_box)]):
+        raise Unusable("no gold")
+    return texts if isinstance(value, list) or len(texts) > 1 else texts[0]
+
+
+def _last_box(text: str) -> str | None:
+    """An empty box counted."""
+    box = last_box(re.sub(r"(\\(?:boxed|fbox)\s{0,8}\{)\s*\}", "\\1\0}", text))
+    return "" if box == "\0" else box

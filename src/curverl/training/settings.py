@@ -1,0 +1,149 @@
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from curverl import usercode
+from curverl.advantages.estimator import Estimator
+from curverl.evaluation.settings import EvalConfig, EvalPlan
+from curverl.grading.settings import GraderSettings
+from curverl.learner.settings import LossSettings, OptimiserSettings
+from curverl.models.settings import LoraSettings, ModelSettings
+from curverl.rollouts.settings import GroupSettings, SamplingSettings
+from curverl.settings import Names, Settings, Source
+from curverl.tasks.settings import ColumnSettings, PromptSettings
+
+
+class RunSettings(Settings):
+    data: Source
+    """The problems: a file, a folder, a hub name or a short name."""
+    out: Source
+    """The run folder. The same command again resumes it."""
+    temperature: float = Field(1.0, gt=0)
+    """Of sampling and of the log-probabilities."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that add up to this."""
+    max_prompt_tokens: int = Field(1024, ge=1)
+    """Longer prompts are dropped."""
+    train_budget: int | None = Field(None, ge=1)
+    """Tokens whose activations are held at once. Default: from the free memory."""
+    tracker: Names = ()
+    """tensorboard, wandb or both."""
+
+
+class RuleSettings(Settings):
+    rule: str = "curverl"
+    """curverl, curverl-plus, grpo, maxrl, reinforce, rloo, passk, entropic or FILE.py:NAME."""
+    window: int = Field(10, ge=0)
+    """Steps that CurveRL's reference remembers."""
+    rule_options: dict[str, Any] = Field(default_factory=dict)
+    """The rule's own, such as k=3 or reference=kde."""
+
+
+class StepSettings(Settings):
+    steps: int = Field(1000, ge=1)
+    """Updates in all."""
+    prompts: int = Field(256, ge=1)
+    """Prompts a step."""
+    refill: bool = False
+    """Draw more prompts until --prompts groups have a gradient."""
+    refill_cap: int = Field(4, ge=1)
+    """With --refill, draw at most this many times --prompts."""
+
+
+class CheckpointSettings(Settings):
+    save_every: int = Field(50, ge=1)
+    """Steps between checkpoints."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """Older checkpoints are removed."""
+    keep_every: int | None = Field(None, ge=1)
+    """Keep a model in models/ at every multiple of this step."""
+
+
+class CurriculumSettings(Settings):
+    prompt_sampling: bool = False
+    """Draw prompts by the weight that their remembered pass rate promises."""
+    prompt_floor: float = Field(0.2, gt=0, le=1)
+    """With --prompt-sampling, the share of draws that is spread evenly."""
+    kernel: str | None = None
+    """Share evidence and weight between similar prompts, embedded by 'policy' or by the model named."""
+    curriculum_steps: int = Field(0, ge=0)
+    """Start on the easiest fifth of the prompts, and widen to all over this many steps."""
+    difficulty_column: str | None = None
+    """A number that orders the curriculum, lowest first. Default: remembered pass rates."""
+
+
+class EvalSection(EvalPlan):
+    every: int | None = Field(None, ge=1)
+    """Also evaluate at every multiple of this step."""
+
+
+class TrainConfig(
+    CheckpointSettings,
+    GroupSettings,
+    GraderSettings,
+    PromptSettings,
+    ColumnSettings,
+    LoraSettings,
+    LossSettings,
+    OptimiserSettings,
+    CurriculumSettings,
+    RuleSettings,
+    SamplingSettings,
+    StepSettings,
+    RunSettings,
+    ModelSettings,
+):
+    """The settings of `curverl train`: those of its parts, side by side as flags and recipe keys."""
+
+    eval: EvalSection = Field(default_factory=EvalSection)
+
+    @field_validator("rule")
+    @classmethod
+    def _located_rule(cls, rule: str) -> str:
+        return usercode.absolute(rule)
+
+    @field_validator("rule_options")
+    @classmethod
+    def _storable(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if not all(isinstance(value, str | int | float) for value in options.values()):
+            raise ValueError("expected numbers and text; name a function as FILE.py:NAME")
+        return {key: usercode.absolute(value) if isinstance(value, str) else value for key, value in options.items()}
+
+    @field_validator("tracker")
+    @classmethod
+    def _known_trackers(cls, trackers: tuple[str, ...]) -> tuple[str, ...]:
+        if not set(trackers) <= {"tensorboard", "wandb"}:
+            raise ValueError("expected tensorboard or wandb")
+        return trackers
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.prompt_sampling and self.curriculum_steps:
+            raise ValueError("--prompt-sampling and --curriculum-steps both choose the prompts; drop one")
+        if self.difficulty_column and not self.curriculum_steps:
+            raise ValueError("--difficulty-column orders a curriculum; add --curriculum-steps")
+        if self.eval.every and not self.eval.data:
+            raise ValueError("--eval-every needs --eval-data")
+        for name in self.rule_options.keys() & {"rule", "window"}:
+            raise ValueError(f"{name} is not among --rule-options; use --{name}")
+        return self
+
+
+def make_estimator(config: TrainConfig) -> Estimator:
+    """Refuses a rule that cannot work on this run's groups."""
+    estimator = Estimator(config.rule, config.window, **config.rule_options)
+    estimator.check_rollouts(config.rollouts)
+    return estimator
+
+
+def eval_config(config: TrainConfig) -> EvalConfig:
+    """A run's evaluations ask and grade as its training does, but never leave a failed grading out."""
+    shared = {
+        *ModelSettings.model_fields,
+        *PromptSettings.model_fields,
+        *GraderSettings.model_fields,
+        "out",
+        "max_new_tokens",
+    } - {"grader_failures"}
+    own = config.eval.model_dump(exclude={"every"}, exclude_none=True)
+    return EvalConfig.load(config.model_dump(include=shared) | own, raw_gold=config.raw_gold or config.eval.raw_gold)

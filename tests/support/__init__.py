@@ -1,0 +1,1 @@
+"""Tiny models and plain computations, which the benchmarks and the study use too."""

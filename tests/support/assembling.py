@@ -1,0 +1,19 @@
+"""A trainer whose parts can be looked at, or replaced."""
+
+from contextlib import closing, contextmanager
+
+from curverl import TrainConfig
+from curverl.grading.registry import make_grader
+from curverl.tasks import dataset
+from curverl.tasks.dataset_task import DatasetTask
+from curverl.training.assembly import assembled
+from curverl.training.settings import make_estimator
+
+
+@contextmanager
+def trainer_for(settings, task=None, grader=None, **parts):
+    config = TrainConfig.load(settings)
+    with closing(grader or make_grader(config)) as grader:
+        task = task or DatasetTask(dataset.load(config.data, config), config, grader)
+        with assembled(config, task, make_estimator(config), **parts) as trainer:
+            yield trainer
