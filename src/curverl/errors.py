@@ -35,6 +35,7 @@ def excerpt(value: object, limit: int = 60) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
+    """The nearest choice to a misspelt word, or all of them, as the end of a message."""
     choices = list(choices)
     if near := get_close_matches(word.lower(), choices, n=1):
         return f"did you mean {near[0]!r}?"

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from curverl.errors import UserError
 
@@ -14,10 +13,12 @@ PARTIAL = ".partial"
 
 
 def partial_of(path: Path) -> Path:
+    """Where `path` is written until it is whole."""
     return path.with_name(f".{path.name}{PARTIAL}")
 
 
 def remove(path: Path) -> None:
+    """A file or a folder, if it is there."""
     if path.is_dir():
         shutil.rmtree(path)
     elif path.exists():
@@ -39,6 +40,7 @@ def publish(partial: Path, path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into a `UserError`."""
     try:
         yield
     except Exception as error:
@@ -70,5 +72,5 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="replace")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")

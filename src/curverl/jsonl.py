@@ -22,6 +22,7 @@ Row = dict[str, Any]
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
+    """A UTF-8 file, any failure to read which is a `UserError`."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield file
@@ -32,6 +33,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
+    """The file's lines, refusing one past the limit before it is all read."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise UserError(f"{path}, line {number}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row")
@@ -58,6 +60,7 @@ def parse(text: str, where: object) -> Any:
 
 
 def read_json(path: Path) -> Any:
+    """The file's one value, or a `UserError` that names the line."""
     with open_text(path) as file:
         text = file.read()
     try:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, TypeVar, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from curverl.errors import UserError, excerpt, suggest
-from curverl.jsonl import open_text
+from curverl.jsonl import Row, open_text
 
 
 def _split(value: object) -> object:
@@ -31,6 +31,7 @@ S = TypeVar("S", bound="Settings")
 
 
 def flag(key: str) -> str:
+    """The flag of a recipe key."""
     return "--" + key.replace("_", "-").replace(".", "-")
 
 
@@ -38,7 +39,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
     @classmethod
-    def load(cls, source: "Settings | Mapping[str, Any] | str | Path | None" = None, /, **overrides: Any) -> Self:
+    def load(cls, source: "Settings | Mapping[str, Any] | str | Path | None" = None, /, **overrides: object) -> Self:
         """From a recipe file, a mapping or other settings, with `overrides` on top."""
         origin = ""
         if isinstance(source, str | Path):
@@ -69,7 +70,7 @@ class Settings(BaseModel):
         return value
 
     @classmethod
-    def _nested(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def _nested(cls, values: Row) -> Row:
         """`eval_data`, as its flag is spelt, is `data` under `[eval]`."""
         values = dict(values)
         for name in cls.sections():
@@ -101,7 +102,7 @@ class Settings(BaseModel):
         """Those of these settings that `kind` has, and no others."""
         return cast(S, kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields}))
 
-    def flat(self) -> dict[str, Any]:
+    def flat(self) -> Row:
         """Plain values by dotted key."""
         values = self.model_dump(mode="json")
         for name in self.sections():
@@ -109,7 +110,8 @@ class Settings(BaseModel):
         return values
 
 
-def read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path) -> Row:
+    """A TOML file's values, with underscores in the keys."""
     with open_text(path) as file:
         text = file.read()
     try:
@@ -120,7 +122,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
     return _underscored(values, path)
 
 
-def _underscored(table: dict[str, Any], path: Path) -> dict[str, Any]:
+def _underscored(table: Row, path: Path) -> Row:
     """Keys may be spelt as their flags are."""
     values = {}
     for key, value in table.items():

@@ -13,6 +13,7 @@ from curverl.errors import UserError, describe, suggest
 
 
 def is_reference(spec: object) -> bool:
+    """Whether `spec` is a `FILE.py:NAME`."""
     return isinstance(spec, str) and ".py:" in spec
 
 
@@ -48,6 +49,7 @@ def _neighbours(module: ast.Module, folder: Path) -> Iterator[Path]:
 
 
 def load(spec: str) -> Any:
+    """Run the file of a `FILE.py:NAME`, and return what it names."""
     file, _, name = spec.rpartition(":")
     path = Path(file).resolve()
     if not path.is_file():

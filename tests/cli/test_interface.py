@@ -30,8 +30,7 @@ def test_every_flag_says_what_it_does_and_stands_in_the_docs(cli, monkeypatch, c
 def test_scoring_and_reporting_load_no_torch(tmp_path):
     samples = write_lines(tmp_path / "s.jsonl", [{"problem_id": 1, "gold": 1, "completion": "1"}])
     script = (
-        "import sys, curverl, curverl.report.page; from curverl.cli.flags import Parser
-from curverl.cli.main import main\n"
+        "import sys, curverl, curverl.report.page; from curverl.cli.main import main\n"
         f"curverl.Estimator().step([[0, 1]]); assert main(['score', {str(samples)!r}]) == 0\n"
         "sys.exit(bool({'torch', 'transformers'} & sys.modules.keys()))"
     )

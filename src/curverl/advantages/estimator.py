@@ -9,9 +9,21 @@ import numpy as np
 
 from curverl.advantages.calculus import Function
 from curverl.advantages.references import REFERENCES
-from curverl.advantages.rewards import Batch, Bools, Floats, GroupStats, Ints, evenly_by_mass, gather, is_tensor
+from curverl.advantages.rewards import (
+    Batch,
+    Bools,
+    Floats,
+    GroupIds,
+    GroupStats,
+    Ints,
+    Numbers,
+    evenly_by_mass,
+    gather,
+    is_tensor,
+)
 from curverl.advantages.rules import Rule, make_rule
 from curverl.errors import UserError, describe, excerpt
+from curverl.jsonl import Row
 
 # Each takes a state of one version to the next.
 MIGRATIONS: tuple[Callable[[Mapping[str, Any]], Mapping[str, Any]], ...] = ()
@@ -38,7 +50,7 @@ class Estimator:
     """
 
     def __init__(
-        self, rule: str | Rule | Function = "curverl", window: int = 10, *, binarize: bool = False, **options: Any
+        self, rule: str | Rule | Function = "curverl", window: int = 10, *, binarize: bool = False, **options: object
     ) -> None:
         if not isinstance(window, int | np.integer) or isinstance(window, bool) or not 0 <= window <= sys.maxsize:
             raise UserError(f"window must be a whole number of steps, from 0 to 2^63 - 1, not {excerpt(window)}")
@@ -49,7 +61,7 @@ class Estimator:
         self._reference = REFERENCES[self.rule.reference or "histogram"](self.window)
         self._binarize = binarize
 
-    def step(self, rewards: Any, groups: Any = None, *, mask: Any = None) -> Any:
+    def step(self, rewards: Numbers, groups: GroupIds | None = None, *, mask: Numbers | None = None) -> Any:
         """The advantages, after which this step's rates enter the window.
 
         `rewards` is flat with one id a row in `groups`, or of shape (prompts, rollouts). A row whose `mask` is
@@ -57,11 +69,11 @@ class Estimator:
         """
         return self.advance(rewards, groups, mask=mask).advantages
 
-    def preview(self, rewards: Any, groups: Any = None, *, mask: Any = None) -> Preview:
+    def preview(self, rewards: Numbers, groups: GroupIds | None = None, *, mask: Numbers | None = None) -> Preview:
         """What `step` would do, leaving the window as it is."""
         return self._preview(gather(rewards, groups, mask, self._binarize), rewards)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Row:
         return {"version": len(MIGRATIONS) + 1, **self._identity(), "memory": self._reference.memory.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -78,10 +90,17 @@ class Estimator:
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"estimator state is damaged ({describe(error)})") from error
 
-    def _identity(self) -> dict[str, Any]:
+    def _identity(self) -> Row:
         return {"rule": self.rule.name, "reference": self.rule.reference, "window": self.window}
 
-    def advance(self, rewards: Any, groups: Any = None, *, mask: Any = None, shares: Floats | None = None) -> Preview:
+    def advance(
+        self,
+        rewards: Numbers,
+        groups: GroupIds | None = None,
+        *,
+        mask: Numbers | None = None,
+        shares: Floats | None = None,
+    ) -> Preview:
         """As `step`, returning all that `preview` does. `shares` says how much each group counts in the window."""
         batch = gather(rewards, groups, mask, self._binarize)
         preview, rates = self._preview(batch, rewards), batch.groups.inner_rates

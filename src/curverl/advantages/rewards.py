@@ -1,17 +1,19 @@
 """A step's rewards, checked and gathered by group."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from curverl.errors import UserError
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Bools = NDArray[np.bool_]
+Numbers = ArrayLike  # a tensor too, on any device
+GroupIds = Iterable[Hashable]
 
 ROUNDING = 1e-6  # Parts of a reward that add up to 1 may miss it by this much, in fp32 too.
 
@@ -66,7 +68,8 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "detach") and hasattr(value, "device")
 
 
-def gather(rewards: Any, groups: Any, mask: Any, binarize: bool) -> Batch:
+def gather(rewards: Numbers, groups: GroupIds | None, mask: Numbers | None, binarize: bool) -> Batch:
+    """The arguments of `Estimator.step`, checked."""
     values = _numbers(rewards, "rewards")
     valid = np.ones(values.shape, bool) if mask is None else _mask(mask, values.shape)
     if groups is None:
@@ -105,7 +108,7 @@ def _numbers(values: Any, name: str) -> Floats:
         ) from error
 
 
-def _mask(mask: Any, shape: tuple[int, ...]) -> Bools:
+def _mask(mask: Numbers, shape: tuple[int, ...]) -> Bools:
     values = _numbers(mask, "mask")
     if values.shape != shape or not ((values == 0) | (values == 1)).all():
         raise UserError(f"mask must hold True or False for each reward, in the shape {shape}")
@@ -129,11 +132,11 @@ def _checked(values: Floats, valid: Bools, binarize: bool) -> Floats:
     return (kept > 0).astype(np.float64) if binarize else np.where(kept >= 1 - ROUNDING, 1, np.maximum(kept, 0))
 
 
-def _factorise(groups: Any) -> tuple[list[Hashable], Ints]:
+def _factorise(groups: GroupIds) -> tuple[list[Hashable], Ints]:
     """The distinct ids in order of first appearance, and each row's position among them."""
     positions: dict[Hashable, int] = {}
     try:
-        labels = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+        labels: list[Any] = groups.tolist() if hasattr(groups, "tolist") else list(groups)
         if labels and is_tensor(labels[0]):  # Tensors hash by identity.
             labels = [label.item() for label in labels]
         index = [positions.setdefault(label, len(positions)) for label in labels]

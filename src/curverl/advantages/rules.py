@@ -46,7 +46,7 @@ class Rule:
         return _pointwise(lambda rates: slope(cdf, rates) / apply(cdf, rates))
 
     @staticmethod
-    def from_functional(utility: Callable[[Floats], Any]) -> "Rule":
+    def from_functional(utility: Callable[[Floats], float]) -> "Rule":
         """From U(rates), a function of the array of a step's B pass rates: w = B dU/dp."""
 
         def weigh(groups: GroupStats, _: Reference) -> Floats:
@@ -65,7 +65,7 @@ def _pointwise(weight: Callable[[Floats], Floats]) -> Rule:
     return Rule(lambda groups, _: weight(groups.rates[groups.useful]), weight)
 
 
-def _number(name: str, value: Any) -> float:
+def _number(name: str, value: object) -> float:
     if not isinstance(value, Real) or isinstance(value, bool) or not math.isfinite(value):
         raise UserError(f"the option {name} must be a finite number, not {value!r}")
     return float(value)

@@ -1,15 +1,14 @@
 """One step's weighting as metrics, the same in the trainer and in both plug-ins."""
 
-from typing import Any
-
 import numpy as np
 
 from curverl.advantages.estimator import Preview
 from curverl.advantages.rewards import bins
 from curverl.advantages.theory import weight_collapse
+from curverl.jsonl import Row
 
 
-def summarise(preview: Preview, rollouts: int | None = None) -> dict[str, Any]:
+def summarise(preview: Preview, rollouts: int | None = None) -> Row:
     """The two lists have N + 1 bins. A bin with no useful group has the weight None."""
     rollouts = rollouts or int(preview.sizes.max(initial=1))
     graded, useful = preview.sizes > 0, preview.useful
@@ -25,9 +24,9 @@ def summarise(preview: Preview, rollouts: int | None = None) -> dict[str, Any]:
     }
 
 
-def scalars(row: dict[str, Any], prefix: str = "") -> dict[str, float]:
+def scalars(row: Row, prefix: str = "") -> dict[str, float]:
     """For trackers, which take numbers: a list becomes one series an entry, and None is left out."""
-    flat: dict[str, Any] = {}
+    flat: Row = {}
     for key, value in row.items():
         flat |= {f"{key}/{i}": entry for i, entry in enumerate(value)} if isinstance(value, list) else {key: value}
     return {prefix + key: float(value) for key, value in flat.items() if isinstance(value, int | float)}

@@ -28,7 +28,7 @@ def _rates(rates: ArrayLike) -> Floats:
     return values
 
 
-def weight(rule: str | Rule | Function, rates: ArrayLike, **options: Any) -> Floats:
+def weight(rule: str | Rule | Function, rates: ArrayLike, **options: object) -> Floats:
     """w(p) of a pointwise rule, at infinitely many rollouts."""
     limit = make_rule(rule, options).limit
     if limit is None:
@@ -38,7 +38,7 @@ def weight(rule: str | Rule | Function, rates: ArrayLike, **options: Any) -> Flo
         return limit(values.ravel()).reshape(values.shape)
 
 
-def implied_prior(rule: str | Rule | Function, rates: ArrayLike, **options: Any) -> Floats:
+def implied_prior(rule: str | Rule | Function, rates: ArrayLike, **options: object) -> Floats:
     """Theorem 1: F(p) = exp(-integral of w from p to 1). `Rule.from_prior` is the way back."""
     from scipy.integrate import quad
 

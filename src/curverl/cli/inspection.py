@@ -1,7 +1,6 @@
 """weights and doctor."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from pydantic import Field
@@ -9,13 +8,14 @@ from pydantic import Field
 from curverl.cli import printing
 from curverl.cli.flags import Parser
 from curverl.cli.printing import say
+from curverl.jsonl import Row
 from curverl.settings import Names, Settings
 
 
 class _WeightsFlags(Settings):
     rules: Names = ("curverl", "maxrl", "grpo", "reinforce")
     """The rules to show. Default: curverl,maxrl,grpo,reinforce."""
-    rule_options: dict[str, Any] = Field(default_factory=dict)
+    rule_options: Row = Field(default_factory=dict)
     """Each goes to the rules that take it."""
     window: int = Field(10, ge=0)
     """Steps that CurveRL's reference remembers."""

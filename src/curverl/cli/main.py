@@ -45,6 +45,7 @@ def _terminate(number: int, _: object) -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
     printing.show_messages()
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:

@@ -2,14 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from curverl.cli import printing
 from curverl.cli.flags import Parser
 from curverl.evaluation.settings import EvalConfig, ScoreSettings
+from curverl.jsonl import Row
 
 
-def _show(scores: dict[str, Any], as_json: bool) -> None:
+def _show(scores: Row, as_json: bool) -> None:
     if as_json:
         printing.say(json.dumps(scores, indent=1))
     else:

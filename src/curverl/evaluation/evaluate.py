@@ -11,6 +11,7 @@ from curverl import usercode
 from curverl.errors import UserError
 from curverl.evaluation.settings import EvalConfig
 from curverl.grading.registry import make_grader
+from curverl.jsonl import Row
 from curverl.models.settings import ModelSettings, located
 from curverl.runs.eval_folder import EvalFolder
 from curverl.runs.run import Run
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 _INHERITED = (*PromptSettings.model_fields, "max_new_tokens")
 
 
-def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: Any) -> dict[str, Any]:
+def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: object) -> Row:
     """Do what `curverl eval` does, and return what it writes to `eval.json`.
 
     `config` is an `EvalConfig`, a mapping or a recipe's path. `settings` override it.

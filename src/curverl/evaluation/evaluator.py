@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from curverl import files, jsonl, usercode
 from curverl.distributed import World
@@ -16,6 +16,7 @@ from curverl.evaluation.settings import EvalConfig, EvalPlan, ScoreSettings
 from curverl.evaluation.store import refresh
 from curverl.evaluation.tallies import Scorer
 from curverl.grading.grader import Grader
+from curverl.jsonl import Row
 from curverl.models import limits
 from curverl.models.fingerprint import model_fingerprint
 from curverl.models.network import Network
@@ -92,9 +93,7 @@ class Evaluator:
         tokens = [prompt.tokens for prompts in self.prompts.values() for prompt in prompts]
         limits.check_prompts(tokens, self.config.max_new_tokens or 0, network)
 
-    def run(
-        self, folder: EvalFolder, step: int | None, engine: Callable[[], RolloutEngine], world: World
-    ) -> dict[str, Any]:
+    def run(self, folder: EvalFolder, step: int | None, engine: Callable[[], RolloutEngine], world: World) -> Row:
         """Draw the samples that the folder lacks, and score all. `step` tells a run's models apart."""
         with world.entered_on_main(lambda: folder.claimed("evaluation")):
             self = self._named_as(world.on_main(lambda: folder.manifest().get("data", {})))
@@ -180,7 +179,7 @@ class Evaluator:
                 right[graded.verdict.reward == 1] += 1
                 advance(f"{right[True] / right.total():.1%} right")
 
-    def _score(self, folder: EvalFolder) -> dict[str, Any]:
+    def _score(self, folder: EvalFolder) -> Row:
         config = self.config
         settings = ScoreSettings(grader_failures=config.grader_failures)
         scorer = Scorer(None, settings, needs_box=config.grader == "math")

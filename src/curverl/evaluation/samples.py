@@ -31,7 +31,7 @@ class Sample(NamedTuple):
     where: str
     benchmark: str
     problem_id: str
-    gold: Any
+    gold: object
     completion: str
     row: Row  # its line
     data_row: Row | None = None  # the problem's, where that is another

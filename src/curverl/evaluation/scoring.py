@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
@@ -14,13 +13,14 @@ from curverl.evaluation.samples import Sample, read_samples
 from curverl.evaluation.settings import ScoreSettings
 from curverl.evaluation.tallies import Scorer
 from curverl.grading.registry import make_grader
+from curverl.jsonl import Row
 from curverl.runs.eval_folder import SAMPLE_KEYS, EvalFolder
 from curverl.stats.scores import summarise
 
 log = logging.getLogger(__name__)
 
 
-def score(paths: Sequence[Path], settings: ScoreSettings) -> dict[str, Any]:
+def score(paths: Sequence[Path], settings: ScoreSettings) -> Row:
     """The figures of these files of samples, as `eval.json` holds them. A folder stands for its samples."""
     found = [file for path in paths for file in (EvalFolder(path).samples_files() if path.is_dir() else [path])]
     files = list({file.resolve(): file for file in found}.values())
@@ -43,9 +43,9 @@ def score(paths: Sequence[Path], settings: ScoreSettings) -> dict[str, Any]:
     return summarise(tallies, settings.k, settings.majority)
 
 
-def _stored_settings(folders: Sequence[EvalFolder], given: ScoreSettings) -> dict[str, Any]:
+def _stored_settings(folders: Sequence[EvalFolder], given: ScoreSettings) -> Row:
     """An evaluation is scored as it was graded, unless a flag says otherwise. A folder never names code to run."""
-    stored: dict[str, Any] = {}
+    stored: Row = {}
     for key in {"grader", "grader_failures", "raw_gold"} - given.model_fields_set:
         values = {config[key]: folder for folder in folders if key in (config := folder.config())}
         if (

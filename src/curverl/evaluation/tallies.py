@@ -6,7 +6,7 @@ from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
@@ -17,6 +17,7 @@ from curverl.grading.golds import alternatives
 from curverl.grading.grader import Grader, Submission, Verdict, unit_reward
 from curverl.grading.math.grader import MathGrader
 from curverl.grading.registry import shared_grader
+from curverl.jsonl import Row
 from curverl.stats.scores import Tally
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ _IN_FLIGHT = 2048
 
 @dataclass(slots=True)
 class _Problem:
-    gold: Any
+    gold: object
     where: str
     counts: Counter[str] = field(default_factory=Counter)  # by answer; "" stands for none
     correct: Counter[str] = field(default_factory=Counter)
@@ -63,7 +64,7 @@ class Scorer:
 
     def _ask(self, grader: Grader, sample: Sample) -> Future[Verdict]:
         """Once for samples that are the same in all that the grader reads."""
-        extras: dict[str, Any] = {"problem": str(sample.row.get("problem", "")), "truncated": sample.says("truncated")}
+        extras: Row = {"problem": str(sample.row.get("problem", "")), "truncated": sample.says("truncated")}
         extras["row"] = sample.data_row or sample.row
         read = sample.completion, sample.gold, [extras[name] for name in grader.reads]
         if (key := hashlib.sha256(ascii(read).encode()).digest()) not in self.asked:

@@ -3,7 +3,7 @@
 import logging
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from curverl.advantages.rewards import ROUNDING
 from curverl.errors import UserError, excerpt
@@ -19,7 +19,7 @@ T = TypeVar("T")
 @dataclass(frozen=True, slots=True)
 class Submission:
     completion: str
-    gold: Any
+    gold: object
     problem: str = ""
     row: Row | None = None
     truncated: bool = False

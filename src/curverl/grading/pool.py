@@ -74,7 +74,9 @@ def _kill(process: "subprocess.Popen[bytes]", owner: int) -> None:
 class Pool:
     """Calls `factory(*arguments)(*call)` in a worker. Safe from any thread; workers start when first needed."""
 
-    def __init__(self, factory: str, arguments: tuple[Any, ...], workers: Workers, usual_deadline: float = 30) -> None:
+    def __init__(
+        self, factory: str, arguments: tuple[object, ...], workers: Workers, usual_deadline: float = 30
+    ) -> None:
         self._setup, self._deadline = (factory, arguments), workers.deadline or usual_deadline
         size = workers.size or min(os.cpu_count() or 1, 8)
         self._threads = None if workers.waits else ThreadPoolExecutor(size, "curverl-grader")

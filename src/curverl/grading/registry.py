@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
 
 from curverl.errors import UserError
 from curverl.grading.external import FunctionGrader, MathVerifyGrader
@@ -30,7 +29,7 @@ def shared_grader(name: str = "math") -> Grader:
 os.register_at_fork(after_in_child=shared_grader.cache_clear)
 
 
-def grade(completion: str, gold: Any) -> bool:
+def grade(completion: str, gold: object) -> bool:
     """Whether the last complete box of `completion` holds `gold`: text, a number or a list of alternatives."""
     if not isinstance(completion, str):
         raise UserError(f"completion must be text, not {type(completion).__name__}")

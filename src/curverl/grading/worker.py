@@ -20,7 +20,7 @@ from curverl.grading.math.answers import TooCostly
 MEMORY_BYTES = 1 << 30
 _PR_SET_CHILD_SUBREAPER = 36
 
-Handler = Callable[..., Any]
+Handler = Callable[..., object]
 
 
 def limit_memory() -> None:
@@ -30,7 +30,7 @@ def limit_memory() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 
 
-def _attempt(function: Handler, *arguments: Any) -> tuple[str, Any]:
+def _attempt(function: Handler, *arguments: object) -> tuple[str, Any]:
     try:
         return "ok", function(*arguments)
     except (TooCostly, TimeoutError, MemoryError, RecursionError, OverflowError) as error:

@@ -7,10 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trl import GRPOTrainer
+import torch
+from trl import GRPOConfig, GRPOTrainer
 
 from curverl import files, usercode
+from curverl.advantages.calculus import Function
 from curverl.advantages.estimator import Estimator, Preview
+from curverl.advantages.rules import Rule
 from curverl.advantages.summary import scalars, summarise
 from curverl.errors import UserError
 from curverl.grading.golds import alternatives
@@ -18,6 +21,7 @@ from curverl.grading.grader import Submission
 from curverl.grading.registry import make_grader
 from curverl.grading.settings import GraderSettings
 from curverl.integrations.checkpoint import STATE_FILE, restore
+from curverl.jsonl import Row
 
 __all__ = ["CurveRLTrainer", "make_reward", "math_reward"]
 
@@ -34,7 +38,7 @@ _SEVERAL_REWARDS = (
 class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
     """`GRPOTrainer` with our advantages. `rule`, `window` and the rule's options are those of `Estimator`."""
 
-    def __init__(self, *args: Any, rule: Any = "curverl", window: int = 10, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, rule: str | Rule | Function = "curverl", window: int = 10, **kwargs: Any) -> None:
         signature = inspect.signature(GRPOTrainer.__init__)
         options = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
         self.estimator = Estimator(rule, window, **options)
@@ -45,13 +49,13 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
             log.warning("curverl: %s", _SEVERAL_REWARDS)
         self._window_before = self.estimator.state_dict()
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        self._all_rewards = super()._calculate_rewards(*args, **kwargs)  # of every rank
+    def _calculate_rewards(self, *args: object, **kwargs: object) -> torch.Tensor:
+        self._all_rewards: torch.Tensor = super()._calculate_rewards(*args, **kwargs)  # of every rank
         return self._all_rewards
 
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
+    def _generate_and_score_completions(self, inputs: list[Row]) -> Row:
         is_training = self.model.training  # Read first, since generating can change it.
-        output = super()._generate_and_score_completions(inputs)
+        output: Row = super()._generate_and_score_completions(inputs)
         preview = self._weigh(is_training)
         advantages, own = preview.advantages.flatten(), len(output["advantages"])
         output["advantages"] = advantages[self.accelerator.process_index * own :][:own].to(output["advantages"])
@@ -78,7 +82,7 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
                 raise
             raise UserError(f"{str(error).partition(';')[0]}; {_SEVERAL_REWARDS}") from None
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object) -> None:
         if self.args.should_save:
             # A resume inside a generation's steps generates it again, so the window must not hold it yet.
             is_inside = self._step % (self.args.steps_per_generation * self.num_iterations)
@@ -92,7 +96,7 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
             restore(self.estimator, Path(checkpoint))
 
 
-def _check(config: Any, rule: Any, estimator: Estimator) -> None:
+def _check(config: GRPOConfig, rule: str | Rule | Function, estimator: Estimator) -> None:
     if config.multi_objective_aggregation != "sum_then_normalize":
         raise UserError("a pass rate needs one reward in [0, 1]; set multi_objective_aggregation='sum_then_normalize'")
     if config.scale_rewards == "batch" or (config.scale_rewards == "none" and rule == "grpo"):
@@ -110,7 +114,9 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
     judge = make_grader(GraderSettings.load(grader=grader))
     judge.reads  # noqa: B018  A function that cannot work is reported now.
 
-    def curverl_reward(completions: list[Any], prompts: list[Any] | None = None, **columns: Any) -> list[float | None]:
+    def curverl_reward(
+        completions: list[str | list[Row]], prompts: list[str | list[Row]] | None = None, **columns: Any
+    ) -> list[float | None]:
         wanted = [gold_column] if gold_column else _GOLD_COLUMNS
         rows = {name: cells for name, cells in columns.items() if isinstance(cells, list) and name not in _NOT_COLUMNS}
         if (column := next((name for name in wanted if name in rows), None)) is None:
@@ -142,7 +148,7 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
     return curverl_reward
 
 
-def _last_text(text_or_chat: str | list[dict[str, Any]], role: str) -> str:
+def _last_text(text_or_chat: str | list[Row], role: str) -> str:
     """What that role said last. A tool's reply is neither the problem nor the answer."""
     if isinstance(text_or_chat, str):
         return text_or_chat
@@ -150,7 +156,7 @@ def _last_text(text_or_chat: str | list[dict[str, Any]], role: str) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
-def math_reward(completions: list[Any], **columns: Any) -> list[float | None]:
+def math_reward(completions: list[str | list[Row]], **columns: Any) -> list[float | None]:
     """1 where the last box holds the gold, from the column gold, answer, ground_truth, reward_model or solution."""
     return _default_reward()(completions, **columns)
 

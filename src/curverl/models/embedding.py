@@ -16,6 +16,7 @@ _BATCH = 32
 def load_embedder(
     name: str, device: torch.device, trust_remote_code: bool
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The body and the tokenizer of the model that `--kernel` names."""
     with loading(name, "--kernel"):
         body = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=trust_remote_code)
         return body.to(device).eval(), AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)

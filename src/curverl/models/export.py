@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -16,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from curverl.errors import describe
+from curverl.jsonl import Row
 from curverl.models import sources
 from curverl.models.end_tokens import end_tokens
 from curverl.models.fingerprint import MERGED, fingerprint, record_base
@@ -26,7 +26,6 @@ from curverl.ops import private
 log = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -141,11 +140,11 @@ def _completed(name: str, patterns: tuple[str, ...]) -> Path:
     return folder
 
 
-def _rewritten(original: bytes, settings: Json) -> bytes:
+def _rewritten(original: bytes, settings: Row) -> bytes:
     return original if settings == json.loads(original) else (json.dumps(settings, indent=2) + "\n").encode()
 
 
-def _ending_at(settings: Json, tokens: Collection[int]) -> Json:
+def _ending_at(settings: Row, tokens: Collection[int]) -> Row:
     declared = settings.get("eos_token_id")
     listed = declared if isinstance(declared, list) else [] if declared is None else [declared]
     if missing := sorted(set(tokens) - set(listed)):
@@ -155,7 +154,7 @@ def _ending_at(settings: Json, tokens: Collection[int]) -> Json:
     return settings
 
 
-def _fitted(settings: Json, before: PreTrainedConfig, now: PreTrainedConfig) -> Json:
+def _fitted(settings: Row, before: PreTrainedConfig, now: PreTrainedConfig) -> Row:
     """The start's config.json, true of weights in fp32 that an adapter may have resized or untied."""
     levels = [settings, *(settings[key] for key in before.sub_configs if isinstance(settings.get(key), dict))]
     for level in levels:

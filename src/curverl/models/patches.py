@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,10 @@ from curverl.ops import private
 from curverl.ops.linear import AccumulatingLinear, fastest_product, frozen_linear
 from curverl.ops.norm import RMSNorm, rms_norm
 
-Forwards = dict[nn.Module, Callable[..., Any]]
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
+
+Forwards = dict[nn.Module, Callable[..., object]]
 
 
 @contextmanager
@@ -88,7 +91,7 @@ def sparse_embeddings(network: Network) -> Iterator[None]:
 def lean_adapters(network: Network) -> Forwards:
     """Add the adapter's product in place. peft makes three more passes over the output, in fp32."""
 
-    def forward(module: Any, x: Tensor) -> Tensor:
+    def forward(module: "LoraLayer", x: Tensor) -> Tensor:
         rows = x.flatten(0, -2).to(network.dtype)
         down, up = (half["default"].weight.to(network.dtype) for half in (module.lora_A, module.lora_B))
         output: Tensor = module.base_layer(rows).addmm_(F.linear(rows, down) * module.scaling["default"], up.T)

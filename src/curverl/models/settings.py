@@ -29,6 +29,6 @@ class LoraSettings(Settings):
 
 
 def located(model: str) -> str:
-    """The same model from any working directory."""
+    """The same model or data from any working directory."""
     path = Path(model).expanduser()
-    return str(path.resolve()) if path.exists() else model
+    return str(path.resolve()) if path.exists() or "*" in model else model

@@ -40,6 +40,7 @@ def short(label: str) -> str:
 
 
 def draw(name: str, title: str, caption: str, plot: Callable[[Axes], object], height: float = 3.1) -> Chart:
+    """The chart that `plot` draws on empty axes. `height` is in inches."""
     with matplotlib.rc_context(_STYLE | {"svg.hashsalt": name}), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The reader's own fonts draw the text.
         figure = Figure(figsize=(4.8, height), layout="constrained")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from curverl import jsonl
 from curverl.errors import UserError
@@ -23,7 +22,7 @@ class Scored:
     label: str
     family: str  # what it has in common with the same run under other seeds
     tallies: dict[str, list[Tally]]
-    summary: dict[str, Any]
+    summary: Row
     examples: list[Row]
     dropped: int
     grader_failures: int
@@ -32,7 +31,7 @@ class Scored:
 @dataclass(frozen=True)
 class Trained:
     label: str
-    config: dict[str, Any]
+    config: Row
     metrics: list[Row]
     examples: list[Row]
     evaluations: list[tuple[int, Scored]]  # by step

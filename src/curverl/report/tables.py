@@ -29,7 +29,7 @@ def common_k(scored: Sequence[Scored]) -> int:
 
 @dataclass(frozen=True)
 class Results:
-    """A row for each evaluation. A cell holds pass@1 and pass@k, or nothing if that benchmark was not sat."""
+    """A row for each evaluation. A cell holds pass@1 and pass@k, or nothing if that benchmark is not in it."""
 
     figures: list[str]
     columns: list[str]

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from curverl import files, jsonl
 from curverl.jsonl import Row
@@ -37,7 +36,7 @@ class EvalFolder(Folder):
     def is_scored(self) -> bool:
         return (self.path / "eval.json").exists()
 
-    def write_scores(self, benchmarks: Benchmarks, summary: dict[str, Any]) -> None:
+    def write_scores(self, benchmarks: Benchmarks, summary: Row) -> None:
         rows = [{"benchmark": name, **vars(tally)} for name, tallies in benchmarks.items() for tally in tallies]
         with files.replacing(self.path / "tallies.jsonl") as partial:
             jsonl.append(partial, rows)
@@ -47,8 +46,8 @@ class EvalFolder(Folder):
         with files.writing(self.path):
             files.remove(self.path / "eval.json")
 
-    def summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = jsonl.read_json(file := self.path / "eval.json")
+    def summary(self) -> Row:
+        summary: Row = jsonl.read_json(file := self.path / "eval.json")
         formats.check(summary, formats.Summary, file, _AGAIN)
         formats.check({k: v for k, v in summary.items() if k != "benchmarks"}, formats.Figures, file, _AGAIN)
         return summary

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from curverl import files, jsonl
 from curverl.errors import UserError, excerpt
+from curverl.jsonl import Row
 from curverl.runs import formats
 from curverl.settings import Settings, read_recipe
 
@@ -24,7 +25,7 @@ _RESTORE = "restore it from a copy"
 class Folder:
     path: Path
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Row:
         """Empty unless the folder is ours."""
         file = self.path / "manifest.json"
         try:
@@ -59,7 +60,7 @@ class Folder:
     def kind(self) -> str | None:
         return self.manifest().get("curverl")
 
-    def note(self, **facts: Any) -> None:
+    def note(self, **facts: object) -> None:
         files.write_json(self.path / "manifest.json", self.manifest() | facts)
 
     def check_free(self, kind: str) -> None:
@@ -93,7 +94,7 @@ class Folder:
         finally:
             lock.release()
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Row:
         file = self.path / "config.toml"
         return formats.migrated(str(self.kind), "config", read_recipe(file)) if file.exists() else {}
 

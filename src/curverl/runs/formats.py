@@ -31,10 +31,12 @@ MIGRATIONS: dict[str, dict[str, list[Migration]]] = {
 
 
 def versions(kind: str) -> dict[str, int]:
+    """Today's version of each format in this kind of folder."""
     return {name: len(migrations) + 1 for name, migrations in MIGRATIONS[kind].items()}
 
 
 def migrated(kind: str, name: str, record: Row) -> Row:
+    """A record of the format `name` as today's version has it."""
     for migrate in MIGRATIONS[kind][name]:
         record = migrate(record)
     return record

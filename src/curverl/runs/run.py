@@ -4,10 +4,10 @@ import logging
 import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 from curverl import files, jsonl
 from curverl.errors import UserError
+from curverl.jsonl import Row
 from curverl.runs import formats
 from curverl.runs.folder import Folder
 
@@ -68,7 +68,7 @@ class Run(Folder):
             jsonl.append(self.path / _LOGS[1], completions)
             jsonl.append(self.path / _LOGS[0], [metrics], durable=True)
 
-    def seal_checkpoint(self, step: int, state: dict[str, Any], keep: int) -> None:
+    def seal_checkpoint(self, step: int, state: Row, keep: int) -> None:
         """Finish the checkpoint whose weights stand in its partial folder. Only then do old ones go."""
         path = self.at("checkpoints", step)
         partial = files.partial_of(path)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from curverl.errors import UserError, excerpt
+from curverl.jsonl import Row
 from curverl.stats.intervals import mean_of_benchmarks
 from curverl.stats.majority import majority_at_k
 from curverl.stats.passk import pass_at_k
@@ -47,6 +47,7 @@ def per_problem(figure: str, tallies: Sequence[Tally]) -> list[float]:
 
 
 def fewest_samples(benchmarks: Benchmarks) -> int:
+    """The largest k that every problem has samples for."""
     return min(tally.samples for tallies in benchmarks.values() for tally in tallies)
 
 
@@ -55,7 +56,7 @@ def doublings(n: int) -> list[int]:
     return sorted({1 << power for power in range(n.bit_length())} | {n})
 
 
-def summarise(benchmarks: Benchmarks, ks: Sequence[int] = (), majority: Sequence[int] = ()) -> dict[str, Any]:
+def summarise(benchmarks: Benchmarks, ks: Sequence[int] = (), majority: Sequence[int] = ()) -> Row:
     """What `eval.json` holds."""
     n = fewest_samples(benchmarks)
     figures = [f"pass@{k}" for k in sorted({1, *ks} if ks else doublings(n))]
@@ -64,7 +65,7 @@ def summarise(benchmarks: Benchmarks, ks: Sequence[int] = (), majority: Sequence
         name: {figure: per_problem(figure, tallies) for figure in figures} for name, tallies in benchmarks.items()
     }
 
-    def mean_over(names: Sequence[str]) -> dict[str, Any]:
+    def mean_over(names: Sequence[str]) -> Row:
         return {figure: mean_of_benchmarks([values[name][figure] for name in names]) for figure in figures}
 
     names = sorted(benchmarks)

@@ -23,7 +23,7 @@ _FIELD = re.compile(r"\{([^{}]+)\}")
 _LONGEST_BARE_SOLUTION = 40
 
 
-def lookup(row: Any, name: str) -> Any:
+def lookup(row: object, name: str) -> Any:
     """The cell, or None. A dotted name reaches inside a column."""
     if not isinstance(row, dict):
         return None
@@ -111,7 +111,7 @@ class Columns:
             raise Unusable("a column of the template is missing")
         return _FIELD.sub(lambda field: str(cells.get(field[1], field[0])), self.problem)
 
-    def read_gold(self, row: Row, maths: bool, raw: bool) -> Any:
+    def read_gold(self, row: Row, maths: bool, raw: bool) -> object:
         """Text or a list of texts. Anything with more structure is kept for a user's grader."""
         value = lookup(row, self.gold)
         structured = dict if maths else (dict, list)

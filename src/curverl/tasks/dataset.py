@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from curverl.errors import UserError, excerpt
 from curverl.grading.boxes import last_box
@@ -32,7 +31,7 @@ _ASKS_FOR_FORMAT = re.compile(r"(?:^|(?<=[.?!$\n]))[^.?!$\n]{0,200}(?:\\boxed|st
 class Problem:
     id: int  # its place among the rows, from 0
     text: str
-    gold: Any
+    gold: object
     chat: Chat | None = None
     row: Row | None = None
     prefill: str = ""  # a dropped closing assistant turn that held no answer
@@ -121,11 +120,11 @@ def with_columns(rows: Rows, settings: ColumnSettings, source: str, flags: str) 
     return Columns.choose([row for _, row in top], settings, source, flags), chain(top, rows)
 
 
-def _answers(turn: str, gold: Any) -> bool:
+def _answers(turn: str, gold: object) -> bool:
     return bool(last_box(turn)) or any(text in turn for text in alternatives(gold))
 
 
-def _can_be_boxed(gold: Any) -> bool:
+def _can_be_boxed(gold: object) -> bool:
     texts = gold if isinstance(gold, list) else [gold]
     return any(not isinstance(text, dict) and text != "" and not is_prose(str(text)) for text in texts)
 

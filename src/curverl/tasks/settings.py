@@ -1,7 +1,6 @@
-from typing import Any
-
 from pydantic import Field
 
+from curverl.jsonl import Row
 from curverl.settings import Settings, Texts
 
 INSTRUCTION = "Please reason step by step, and put your final answer within \\boxed{}."
@@ -27,7 +26,7 @@ class PromptSettings(Settings):
     """A line after each problem that does not ask for a box yet. A chat gets only a line of your own. '' for none."""
     system_prompt: str = ""
     """A system message, for chats that have none."""
-    chat_options: dict[str, Any] = Field(default_factory=dict)
+    chat_options: Row = Field(default_factory=dict)
     """For the chat template, such as enable_thinking=false."""
     response_prefix: str = ""
     """Text that starts every response. It is graded but not trained on."""

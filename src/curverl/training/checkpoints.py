@@ -1,7 +1,6 @@
 """Writing checkpoints, and the models that are made from them."""
 
 import shutil
-from typing import Any
 
 import torch
 
@@ -48,7 +47,7 @@ class Checkpoints:
 
         world.on_main(prepare)
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
+    def save(self, step: int, state: Row) -> None:
         path = self.run.at("checkpoints", step)
         partial = files.partial_of(path)
 

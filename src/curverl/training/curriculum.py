@@ -8,6 +8,7 @@ import numpy as np
 
 from curverl.advantages.estimator import Preview
 from curverl.advantages.rewards import Floats, Ints, evenly_by_mass
+from curverl.jsonl import Row
 from curverl.training.evidence import Evidence
 from curverl.training.kernel import Kernel
 from curverl.training.settings import CurriculumSettings
@@ -95,7 +96,7 @@ class Curriculum:
     def _random(self, *key: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, *key])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Row:
         evidence = self._evidence.state_dict() if self._evidence else None
         return {"drawn": self._drawn, "steps": self._steps, "evidence": evidence}
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from curverl.advantages.estimator import Preview
 from curverl.advantages.rewards import Floats, Ints
+from curverl.jsonl import Row
 from curverl.training.kernel import Kernel
 
 _KEPT = 0.5  # of a prompt's evidence at its next visit, since the policy has moved in between
@@ -43,7 +44,7 @@ class Evidence:
         weights, visits = (self.kernel.pool(sums)[prompts] for sums in self._sums[2:])
         return (own + (weights + own) / (visits + 1)) / 2
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Row:
         seen = np.flatnonzero(self._sums[1])
         return {"prompts": seen.tolist(), "sums": self._sums[:, seen].tolist()}
 

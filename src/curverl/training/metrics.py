@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Stopwatch:
         return self._phases | {"step_seconds": time.perf_counter() - self._start}
 
 
-def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: Any) -> Row:
+def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: object) -> Row:
     members = [graded for group in groups for graded in group.members]
     rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
     tokens = sum(len(graded.rollout.tokens) for graded in members)

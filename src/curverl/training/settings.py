@@ -1,4 +1,4 @@
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -6,6 +6,7 @@ from curverl import usercode
 from curverl.advantages.estimator import Estimator
 from curverl.evaluation.settings import EvalConfig, EvalPlan
 from curverl.grading.settings import GraderSettings
+from curverl.jsonl import Row
 from curverl.learner.settings import LossSettings, OptimiserSettings
 from curverl.models.settings import LoraSettings, ModelSettings
 from curverl.rollouts.settings import GroupSettings, SamplingSettings
@@ -35,7 +36,7 @@ class RuleSettings(Settings):
     """curverl, curverl-plus, grpo, maxrl, reinforce, rloo, passk, entropic or FILE.py:NAME."""
     window: int = Field(10, ge=0)
     """Steps that CurveRL's reference remembers."""
-    rule_options: dict[str, Any] = Field(default_factory=dict)
+    rule_options: Row = Field(default_factory=dict)
     """The rule's own, such as k=3 or reference=kde."""
 
 
@@ -104,7 +105,7 @@ class TrainConfig(
 
     @field_validator("rule_options")
     @classmethod
-    def _storable(cls, options: dict[str, Any]) -> dict[str, Any]:
+    def _storable(cls, options: Row) -> Row:
         if not all(isinstance(value, str | int | float) for value in options.values()):
             raise ValueError("expected numbers and text; name a function as FILE.py:NAME")
         return {key: usercode.absolute(value) if isinstance(value, str) else value for key, value in options.items()}

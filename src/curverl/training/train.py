@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from curverl import usercode
+from curverl.errors import UserError
 from curverl.grading.registry import make_grader
 from curverl.models.settings import located
 from curverl.runs.run import Run
@@ -15,7 +16,7 @@ from curverl.tasks.settings import PromptSettings
 from curverl.training.settings import TrainConfig, make_estimator
 
 
-def train(config: TrainConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: Any) -> Path:
+def train(config: TrainConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: object) -> Path:
     """Do what `curverl train` does, and return the run folder.
 
     `config` is a `TrainConfig`, a mapping or a recipe's path. `settings` override it.
@@ -23,6 +24,8 @@ def train(config: TrainConfig | Mapping[str, Any] | str | Path | None = None, /,
     config = TrainConfig.load(config, **settings)
     run, estimator = Run(Path(config.out)), make_estimator(config)
     run.check_free("run")
+    if "," in config.data and all(Path(name.strip()).exists() for name in config.data.split(",")):
+        raise UserError("--data takes one source here; to use several files, put them in one folder")
     custom = usercode.is_reference(config.grader)
     data = dataset.load(config.data, config, maths=not custom, keep_rows=custom or bool(config.difficulty_column))
     config = config.model_copy(update={"model": located(config.model), "data": located(config.data)})

@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from curverl import files, usercode
 from curverl.advantages.rules import share_options
 from curverl.errors import UserError, excerpt
+from curverl.jsonl import Row
 from curverl.report.page import write_report
 from curverl.runs.eval_folder import EvalFolder
 from curverl.runs.folder import Folder
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _MOST_SEEDS = 1000
 
 
-def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, Any]:
+def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> Row:
     """Seeds run on from the recipe's. Returns what is written to `compare.json`."""
     if not recipe.eval.data:
         raise UserError("compare needs problems to evaluate on; give --eval-data, or `data` under [eval]")
@@ -54,14 +54,14 @@ def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> dict[str, 
         return world.on_main(lambda: _conclude(folder.path, runs))
 
 
-def _member(recipe: TrainConfig, rule: str, options: dict[str, Any], offset: int) -> TrainConfig:
+def _member(recipe: TrainConfig, rule: str, options: Row, offset: int) -> TrainConfig:
     name = re.sub(r"[^\w-]+", "-", Path(rule).name.replace(".py:", "-")) if usercode.is_reference(rule) else rule
     seed, out = recipe.seed + offset, Path(recipe.out)
     changes = {"rule": rule, "rule_options": options, "seed": seed, "out": out / f"{name}-seed{seed}"}
     return TrainConfig.load(recipe.model_dump() | changes, eval={"seed": recipe.eval.seed + offset})
 
 
-def _conclude(out: Path, runs: dict[str, list[Path]]) -> dict[str, Any]:
+def _conclude(out: Path, runs: dict[str, list[Path]]) -> Row:
     tallies = {rule: [EvalFolder(run / "after").tallies() for run in own] for rule, own in runs.items()}
     first = next(iter(runs.values()))
     n = min(fewest_samples(one) for own in tallies.values() for one in own)

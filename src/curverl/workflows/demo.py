@@ -2,12 +2,13 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from curverl import jsonl
+from curverl.jsonl import Row
 from curverl.training.train import train
 
-RECIPE: dict[str, Any] = {
+RECIPE: Row = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "data": "arithmetic",
     "instruction": "",
@@ -23,12 +24,13 @@ RECIPE: dict[str, Any] = {
 
 
 class Outcome(NamedTuple):
-    summary: dict[str, Any]
+    summary: Row
     well_formed: float  # the share of responses that are a whole number in a closed box
     right_if_well_formed: float
 
 
 def demo(out: Path) -> dict[str, Outcome]:
+    """Train in `out`, and return the outcomes `before` and `after`."""
     train(RECIPE, out=out)
     return {name: _outcome(out / name) for name in ("before", "after")}
 

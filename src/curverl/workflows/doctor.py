@@ -31,6 +31,7 @@ class Finding(NamedTuple):
 
 
 def examine() -> list[Finding]:
+    """A finding for curverl and for each library that it works with."""
     torch, trl, verl = _examine("torch", _TORCH), _examine("trl", _TRL), _examine("verl", _VERL)
     if trl.status == "PROBLEM" and verl.status == "ok" and verl.text != _ABSENT and not is_supported("trl"):
         trl = Finding("trl", "note", f"{version('trl')}, which verl may use; only our TRL plug-in needs another")

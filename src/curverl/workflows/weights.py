@@ -83,7 +83,7 @@ def _table_steps(path: Path) -> list[list[float]]:
 
 
 def weigh_history(
-    steps: Sequence[Floats], rollouts: int, rules: Sequence[str], window: int, options: Mapping[str, Any]
+    steps: Sequence[Floats], rollouts: int, rules: Sequence[str], window: int, options: Mapping[str, object]
 ) -> dict[str, Weighed]:
     """Rates are rounded to the nearest multiple of 1 / N."""
     shares = share_options(rules, options)
@@ -106,11 +106,13 @@ def weigh_history(
 
 
 def prompt_shares(steps: Sequence[Floats], rollouts: int) -> Floats:
+    """The share of prompts at each count of passes, 0 to N."""
     counts = np.bincount(np.rint(np.concatenate(steps) * rollouts).astype(np.intp), minlength=rollouts + 1)
     return np.asarray(counts / counts.sum())
 
 
 def write_figure(path: Path, shares: Floats, results: Mapping[str, Weighed]) -> None:
+    """An SVG of the prompts' shares beside each rule's shares of the weight."""
     from matplotlib.axes import Axes
 
     from curverl.report.canvas import colour, draw, short

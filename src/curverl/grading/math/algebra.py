@@ -30,7 +30,7 @@ _STRETCHES = (1, 3, 7, 12, 20, 33, -1, -5)
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str) -> Any:
+def _parse(text: str) -> sympy.Basic:
     """With every decimal made exact, since Math-Verify rounds floats to six places."""
     exact = re.sub(r"(\d+)\.(\d+)", lambda m: rf"(\frac{{{int(m[1] + m[2])}}}{{{10 ** len(m[2])}}})", text)
     exact = (
@@ -44,15 +44,15 @@ def _parse(text: str) -> Any:
     return parsed.xreplace({sympy.Symbol("i"): sympy.I})
 
 
-def _expression(value: Numeral | Expression) -> Any:
+def _expression(value: Numeral | Expression) -> sympy.Basic:
     return sympy.Rational(value.value) if isinstance(value, Numeral) else _parse(unmarked(value.text))
 
 
-def _is_scalar(expression: Any) -> bool:
+def _is_scalar(expression: sympy.Basic) -> bool:
     return isinstance(expression, sympy.Expr) and not expression.is_Matrix
 
 
-def _at_a_point(expression: Any, point: int = 0) -> Any:
+def _at_a_point(expression: sympy.Basic, point: int = 0) -> sympy.Basic:
     """Each symbol gets an arbitrary value that depends on its name alone."""
     values = {
         s: sympy.Rational(zlib.crc32(f"{s} {point}".encode()) % 9973 + 5000, 7919) for s in expression.free_symbols
@@ -60,7 +60,7 @@ def _at_a_point(expression: Any, point: int = 0) -> Any:
     return expression.xreplace(values)
 
 
-def _differs(difference: Any) -> bool | None:
+def _differs(difference: sympy.Basic) -> bool | None:
     """Whether a constant is not 0, however small it is; None if it has no numerical value."""
     try:
         value = difference.evalf(15, strict=True, maxn=300)  # At 1,000, n! against n(n-1)! takes ten times as long.
@@ -150,7 +150,7 @@ class MathVerify:
             return squeeze(answer.text)
 
 
-def _digits(value: Any) -> str:
+def _digits(value: sympy.Basic) -> str:
     return str([part.evalf(20) for part in value.evalf(40).as_real_imag()])
 
 

@@ -1,26 +1,26 @@
 """CurveRL in stock verl. verl loads `plugin` by itself; this module holds the reward function."""
 
 import json
-from typing import Any
 
 from curverl import usercode
 from curverl.errors import UserError, excerpt
 from curverl.grading.grader import Submission
 from curverl.grading.registry import shared_grader
+from curverl.jsonl import Row
 
 __all__ = ["compute_score"]
 
 
 def compute_score(
-    data_source: Any = None,
+    data_source: object = None,
     solution_str: str = "",
-    ground_truth: Any = None,
-    extra_info: Any = None,
+    ground_truth: object = None,
+    extra_info: Row | None = None,
     grader: str = "math",
-    **_: Any,
+    **_: object,
 ) -> dict[str, float]:
     """For `reward.custom_reward_function`. `grader` comes from its `reward_kwargs`."""
-    asked = {"gold": ground_truth, "row": extra_info}
+    asked: Row = {"gold": ground_truth, "row": extra_info}
     if usercode.is_reference(grader) and (stored := (extra_info or {}).get("curverl")):
         asked = json.loads(stored)  # the gold, row and problem, from `curverl data --to-verl`
     verdict = shared_grader(grader).submit(Submission(solution_str, **asked)).result()

@@ -1,7 +1,7 @@
 """The function that verl calls for advantages, and the state that verl gives it no place for."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,9 +42,9 @@ class Stepper:
     keys: Sequence[str] | None = None  # of the next part's rows, where the trainer tells us
     ends_step: bool = True
     finished: Preview | None = None  # the last whole step
-    _parts: list[tuple[Floats, list[Any], Bools]] = field(default_factory=list)
+    _parts: list[tuple[Floats, list[Hashable], Bools]] = field(default_factory=list)
 
-    def advantages(self, rewards: Floats, groups: list[Any], real: Bools) -> Floats:
+    def advantages(self, rewards: Floats, groups: list[Hashable], real: Bools) -> Floats:
         final = np.arange(len(rewards)) if self.keys is None else _final_rows(self.keys)
         counted = real & (final == np.arange(len(rewards)))
         self._parts.append((rewards, groups, counted))
@@ -95,7 +95,7 @@ def compute(
     response_mask: torch.Tensor,
     index: Any = None,
     config: Any = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if index is None:
         raise UserError(f"adv_estimator={rule} needs each row's uid, to know which rollouts share a prompt")

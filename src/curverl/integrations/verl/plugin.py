@@ -1,7 +1,7 @@
 """Imported by `import verl`, through the entry point. It adds the rules that verl lacks."""
 
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 from verl.trainer.ppo import core_algos
 from wrapt import register_post_import_hook
@@ -15,7 +15,7 @@ _TAKEN = {*core_algos.ADV_ESTIMATOR_REGISTRY, *(estimator.value for estimator in
 ADDED = {name: rule for rule in RULES for name in (rule, rule.replace("-", "_")) if name not in _TAKEN}
 
 
-def _extend_trainers(module: Any) -> None:
+def _extend_trainers(module: ModuleType) -> None:
     # Under verl's own names: it compares `trainer_mode` with "sync", so a new name would train asynchronously.
     registry = module.trainer_base.TRAINER_REGISTRY
     registry.update({mode: extend(stock, ADDED) for mode, stock in registry.items()})

@@ -9,6 +9,7 @@ from curverl.advantages.estimator import Estimator
 from curverl.advantages.summary import scalars, summarise
 from curverl.integrations.checkpoint import STATE_FILE, restore
 from curverl.integrations.verl import advantages
+from curverl.jsonl import Row
 
 
 def extend(stock: Any, rules: Mapping[str, str]) -> Any:
@@ -22,7 +23,7 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
                 self.curverl.estimator.check_rollouts(config.actor_rollout_ref.rollout.n)
             super().__init__(config, *args, **kwargs)
 
-        def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        def _compute_advantage(self, batch: Any, metrics: Row) -> Any:
             if not self.curverl:
                 return super()._compute_advantage(batch, metrics)
             self.curverl.keys = batch.keys
