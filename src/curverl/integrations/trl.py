@@ -50,8 +50,9 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
         self._window_before = self.estimator.state_dict()
 
     def _calculate_rewards(self, *args: object, **kwargs: object) -> torch.Tensor:
-        self._all_rewards: torch.Tensor = super()._calculate_rewards(*args, **kwargs)  # of every rank
-        return self._all_rewards
+        rewards: torch.Tensor = super()._calculate_rewards(*args, **kwargs)
+        self._all_rewards = rewards  # of every rank
+        return rewards
 
     def _generate_and_score_completions(self, inputs: list[Row]) -> Row:
         is_training = self.model.training  # Read first, since generating can change it.
