@@ -56,7 +56,7 @@ def golds(sources):
 
 def cross_grade(texts, answers, others, seed=0):
     """(status, verdict, answer, gold) for each answer against `others` of the texts. Nothing here hides an error."""
-    draw, pool = random.Random(seed), Pool("curverl.grading.math.algebra:start", (), 30, 1)
+    draw, pool = random.Random(seed), Pool("curverl.grading.math.algebra:start", (), Workers(1, 30, waits=True))
     try:
         for answer in answers:
             hard = []
@@ -67,9 +67,13 @@ def cross_grade(texts, answers, others, seed=0):
                     hard.append(gold)
             for batch in (tuple(hard[at : at + 25]) for at in range(0, len(hard), 25)):
                 # As alternatives, in one call: nearly always, none of them is equal.
-                all_differ = pool.call(answer, batch) == ("ok", False)
+                all_differ = pool.submit((answer, batch), tuple).result() == ("ok", False)
                 for gold in batch:
-                    yield *(("ok", False) if all_differ else pool.call(answer, (gold,))), answer, gold
+                    yield (
+                        *(("ok", False) if all_differ else pool.submit((answer, (gold,)), tuple).result()),
+                        answer,
+                        gold,
+                    )
     finally:
         pool.close()
 

@@ -93,3 +93,19 @@ def test_a_private_function_that_is_gone_costs_speed_alone(name, monkeypatch, ca
     assert max(gradient_gap(passes), sampler_gap(engine)) < 1e-4
     assert private.find(getattr(private, name)) is None
     assert caplog.text.count("_gone, so a plain path is taken") == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"family": "qwen3"}, {"family": "qwen3", "lora_rank": 2}, {"family": "lfm2"}], ids=str
+)
+def test_fp16_is_close_even_where_the_mean_loss_would_underflow(options):
+    passes = passes_for(precision="fp16", **options)
+    assert passes.is_fast == (options["family"] != "lfm2")
+    assert 1e-5 < gradient_gap(passes, denominator=1e9) < 0.02
+
+
+def test_an_overflow_in_fp16_lowers_the_scale_and_loses_no_step():
+    passes = passes_for("llama", precision="fp16")
+    passes.loss_scale = 2.0**20
+    assert gradient_gap(passes) < 0.02
+    assert passes.loss_scale < 2**16

@@ -52,7 +52,7 @@ def sampler_gap(engine, new_tokens=24):
     return float((ours - torch.cat([logp for logp, _ in stock]).cpu()).abs().mean())
 
 
-def gradient_gap(passes, kl=0.0, entropy_bonus=0.0, longest=30):
+def gradient_gap(passes, kl=0.0, entropy_bonus=0.0, longest=30, denominator=50):
     """The relative distance from the gradient of the plain formula on a padded batch."""
     random, device = torch.Generator().manual_seed(0), passes.network.device
     groups = [Sequences(request.prompt, []) for request in REQUESTS]
@@ -61,7 +61,7 @@ def gradient_gap(passes, kl=0.0, entropy_bonus=0.0, longest=30):
             tokens = torch.randint(40, (length,), generator=random).tolist()
             reference = -3 - torch.rand(length, generator=random).to(device) if kl else None
             group.completions.append(Completion(tokens, float(torch.randn((), generator=random)), count, (), reference))
-    passes.run(groups, 0.8, Objective(PolicyGradient(kl, entropy_bonus), 50))
+    passes.run(groups, 0.8, Objective(PolicyGradient(kl, entropy_bonus), denominator))
     ours, loss = plain.gradients(passes.network.policy), 0
     members = [(group.prompt, completion) for group in groups for completion in group.completions]
     stock = plain.padded_logprobs(passes.network.policy, [(prompt, c.tokens) for prompt, c in members], 0.8)
@@ -72,6 +72,6 @@ def gradient_gap(passes, kl=0.0, entropy_bonus=0.0, longest=30):
         if kl:
             ratio = completion.reference_logprobs - logp
             loss += completion.count * kl * (ratio.exp() - ratio - 1).sum()
-    (loss / 50).backward()
+    (loss / denominator).backward()
     expected = plain.gradients(passes.network.policy)
     return float((ours - expected).norm() / expected.norm())

@@ -26,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
         {"kl": 0.1, "refill": True, "rule_options": {"reference": "streaming"}},
         {"prompt_sampling": True, "kernel": "policy"},
         {"curriculum_steps": 7, "precision": "bf16"},
+        {"lora_rank": 2, "precision": "fp16"},
     ],
     ids=str,
 )
@@ -159,6 +160,12 @@ def test_the_stored_config_is_a_recipe_and_its_choices_are_kept(recipe):
     curverl.train(recipe, precision="auto", steps=3)
     stored = tomllib.loads((run / "config.toml").read_text())
     assert (stored["precision"], stored["train_budget"], len(metrics(run))) == ("bf16", 77, 3)
+
+
+def test_budgets_that_were_chosen_for_another_device_are_chosen_again(recipe):
+    Run(run := curverl.train(recipe, train_budget=77, sample_budget=99, steps=1)).note(device="Tesla T4, 15 GiB")
+    stored = curverl.TrainConfig.load(curverl.train(recipe, sample_budget=88, steps=2) / "config.toml")
+    assert (stored.sample_budget, stored.train_budget > 77, len(metrics(run))) == (88, True, 2)
 
 
 def test_a_longer_run_is_evaluated_again(recipe):

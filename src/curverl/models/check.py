@@ -13,8 +13,8 @@ from curverl.ops.attention import Layer
 Gap = Callable[[Network], float]  # between a fast path and the plain one
 
 _TOLERANCES = {
-    "log-probabilities": {torch.float32: 1e-3, torch.bfloat16: 0.15},  # the mean difference
-    "gradients": {torch.float32: 1e-2, torch.bfloat16: 0.5},  # the relative distance
+    "log-probabilities": {torch.float32: 1e-3, torch.bfloat16: 0.15, torch.float16: 0.15},  # the mean difference
+    "gradients": {torch.float32: 1e-2, torch.bfloat16: 0.5, torch.float16: 0.5},  # the relative distance
 }
 _TEXT = "Add 12 and 30, then take 7 away. What is left?"
 

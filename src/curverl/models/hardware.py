@@ -17,7 +17,7 @@ from curverl.ops.linear import has_onednn
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WORTH_SWITCHING = 1.5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")

@@ -43,7 +43,8 @@ class Network:
         return Network(self.policy, self.tokenizer, dtype)
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        is_half = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if is_half else None, enabled=is_half)
 
     def own_attention(self) -> AbstractContextManager[None]:
         """`hidden` works inside this block, and the stock forward pass outside it."""

@@ -13,8 +13,8 @@ class ModelSettings(Settings):
     """A hub name, a model or adapter folder, or a run folder."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """auto, cpu, cuda or cuda:N."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of the arithmetic; trained weights are always fp32. auto takes bf16 where it is faster."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Of the arithmetic; trained weights are fp32. auto takes bf16 where it is faster; fp16 is for older cards."""
     trust_remote_code: bool = False
     """Allow a model that brings its own Python code to run it."""
     sample_budget: int | None = Field(None, ge=1)

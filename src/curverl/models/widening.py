@@ -1,4 +1,4 @@
-"""Running a bf16 model in fp32, with no more than one layer's weights in fp32 at a time."""
+"""Running a 16-bit model in fp32, with no more than one layer's weights in fp32 at a time."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,6 +43,6 @@ def _widen_while_running(block: nn.Module, stack: ExitStack) -> None:
 
 def _widen(module: nn.Module, stack: ExitStack) -> None:
     for name, parameter in list(module.named_parameters(recurse=False)):
-        if parameter.dtype == torch.bfloat16:
+        if parameter.dtype in (torch.bfloat16, torch.float16):
             stack.callback(setattr, module, name, parameter)
             setattr(module, name, nn.Parameter(parameter.detach().float(), requires_grad=False))

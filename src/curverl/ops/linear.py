@@ -17,7 +17,7 @@ _CAST_AT_ONCE = 1 << 20
 
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether oneDNN multiplies in this precision on this device."""
-    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+    if device.type != "cpu" or dtype == torch.float16 or not torch.backends.mkldnn.is_available():
         return False
     return dtype == torch.float32 or bool((has_bf16 := private.find(private.ONEDNN_HAS_BF16)) and has_bf16())
 

@@ -87,7 +87,7 @@ class PackedAttention:
 
 def _fits_flash(layer: Layer, key: Tensor, value: Tensor) -> bool:
     size = key.shape[3]
-    if not key.is_cuda or key.dtype != torch.bfloat16 or layer.softcap or size != value.shape[3]:
+    if not key.is_cuda or key.dtype == torch.float32 or layer.softcap or size != value.shape[3]:
         return False
     return size % 8 == 0 and size <= 256 and torch.cuda.get_device_capability(key.device) >= (8, 0)
 

@@ -40,6 +40,7 @@ class Rollout:
     entropy_sum: float = 0.0
     text: str = ""
     truncated: bool = False
+    peak_rows: int = 0  # the most rollouts that were decoded together with it, itself included
 
 
 class RolloutEngine(Protocol):

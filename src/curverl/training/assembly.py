@@ -30,6 +30,7 @@ from curverl.tasks.tokenizing import fit_prompts
 from curverl.training import prompt_features, resume
 from curverl.training.checkpoints import Checkpoints
 from curverl.training.curriculum import Curriculum
+from curverl.training.memory import Memory
 from curverl.training.metrics import why_no_gradient
 from curverl.training.recorder import Recorder
 from curverl.training.settings import CheckpointSettings, CurriculumSettings, StepSettings, TrainConfig, eval_config
@@ -54,7 +55,7 @@ def assembled(
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
     fingerprints = resume.fingerprints_of(config, task)
     with init_world(device) as world, world.entered_on_main(lambda: run.claimed("run")):
-        config = world.on_main(lambda: resume.with_stored_choices(config, run, device.type))
+        config = world.on_main(lambda: resume.with_stored_choices(config, run, device))
         prompts, new_tokens = fit_prompts(task, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens)
         if len(prompts) < config.prompts:
             raise UserError(
@@ -68,24 +69,25 @@ def assembled(
         ease = prompt_features.ease(drawing, task.source, prompts)
         step = world.on_main(lambda: resume.find_step(config, run, task, fingerprints))
 
-        # Loaded first, so that the budgets count it.
+        memory = Memory(config, start, device, world, max(len(prompt.tokens) for prompt in prompts))
         reference = frozen_network(start, model, tokenizer) if loss.needs_reference and not lora.lora_rank else None
         checkpoint = str(run.at("checkpoints", step)) if step else None
         network = trainable_network(start, checkpoint, model, lora, tokenizer, config.seed)
         check_prompts([prompt.tokens for prompt in prompts], new_tokens, network)
         if evaluator:
             evaluator.check_prompts(network)
-        sample_budget, train_budget = hardware.choose_budgets(network, config.sample_budget, config.train_budget)
+        sample_budget, train_budget = memory.budgets(network)
         engine, passes = make_engine(network, sample_budget), Passes(network, train_budget)
         chosen = {"sample_budget": sample_budget, "train_budget": train_budget}
         config = config.model_copy(update=chosen | {"device": config.device if ":" in config.device else device.type})
         kernel = world.on_main(
             lambda: prompt_features.stored_kernel(drawing, run, step, network, prompts, config.seed, model)
         )
-        run_id = world.on_main(lambda: resume.begin(config, run, step, task, fingerprints, len(prompts)))
+        run_id = world.on_main(lambda: resume.begin(config, run, step, task, fingerprints, len(prompts), device))
 
         optimiser = Optimiser(network.policy, config.part(OptimiserSettings), config.steps, world)
         checkpoints = Checkpoints(config.part(CheckpointSettings), model, run, network, optimiser, world, start, step)
+        sampling = partial(memory.sampling, network, optimiser)
         grouping, params = config.part(GroupSettings), SamplingParams.of(config)
         counted_length = new_tokens if config.loss_norm == "constant" else None
         why_idle = partial(why_no_gradient, max_new_tokens=new_tokens, needs_box=config.grader == "math")
@@ -100,6 +102,7 @@ def assembled(
                 Learner(passes, loss, config.temperature, world, counted_length, reference),
                 optimiser,
                 Recorder(checkpoints, trackers, step, config.steps, why_idle),
-                Validation(evaluator, config.eval.every, run, start, tokenizer, engine, world, trackers),
+                Validation(evaluator, config.eval.every, run, start, tokenizer, engine, sampling, world, trackers),
                 Signals(world),
+                sampling,
             )

@@ -40,6 +40,8 @@ def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: objec
         "reward": sum(rewards) / len(rewards) if rewards else None,
         "groups": len(groups),
         **summarise(preview, len(groups[0].members)),
+        "rollouts": len(members),
+        "peak_rows": max(graded.rollout.peak_rows for graded in members),
         "tokens": tokens,
         "length": tokens / len(members),
         "truncated": sum(graded.rollout.truncated for graded in members) / len(members),

@@ -3,6 +3,9 @@
 import logging
 import uuid
 
+import psutil
+import torch
+
 from curverl import files, usercode
 from curverl.errors import UserError
 from curverl.jsonl import digest
@@ -26,13 +29,24 @@ _FREE = {
 }  # fmt: skip
 
 
-def with_stored_choices(config: TrainConfig, run: Run, device: str) -> TrainConfig:
-    """What was chosen for the user stays as chosen. Budgets are chosen again on another kind of device."""
+def with_stored_choices(config: TrainConfig, run: Run, device: torch.device) -> TrainConfig:
+    """What was chosen for the user stays as chosen, except for budgets on another device."""
     stored = run.config() if run.has_begun else {}
-    keys = ["precision", *(["sample_budget", "train_budget"] if stored.get("device", "").startswith(device) else [])]
+    is_same = stored.get("device", "").startswith(device.type) and run.manifest().get("device") in (
+        None,
+        _named(device),
+    )
+    keys = ["precision", *(["sample_budget", "train_budget"] if is_same else [])]
     return config.model_copy(
         update={key: stored[key] for key in keys if key in stored and getattr(config, key) in (None, "auto")}
     )
+
+
+def _named(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"cpu, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.name}, {card.total_memory / 2**30:.0f} GiB"
 
 
 def _code(config: TrainConfig) -> dict[str, str]:
@@ -86,7 +100,15 @@ def find_step(config: TrainConfig, run: Run, task: Task, fingerprints: dict[str,
     return step
 
 
-def begin(config: TrainConfig, run: Run, step: int, task: Task, fingerprints: dict[str, str], prompts: int) -> str:
+def begin(
+    config: TrainConfig,
+    run: Run,
+    step: int,
+    task: Task,
+    fingerprints: dict[str, str],
+    prompts: int,
+    device: torch.device,
+) -> str:
     """Make the folder that of this step and these settings, and return the run's id."""
     data = dataset.fingerprint(task.problems)
     if not run.has_begun:
@@ -96,7 +118,13 @@ def begin(config: TrainConfig, run: Run, step: int, task: Task, fingerprints: di
     run.rewind(step)
     run_id = str(run.manifest().get("id") or uuid.uuid4().hex[:12])
     run.write_config(config)
-    run.note(id=run_id, data=data, fingerprints=fingerprints, dropped_prompts=len(task.problems) - prompts)
+    run.note(
+        id=run_id,
+        device=_named(device),
+        data=data,
+        fingerprints=fingerprints,
+        dropped_prompts=len(task.problems) - prompts,
+    )
     shelve_outdated(run, step, config.steps)
     log.info(
         "%s %s with %s on %d problems (%s, %s)", f"Resuming at step {step}:" if step else "Training",

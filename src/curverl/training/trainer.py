@@ -1,5 +1,7 @@
 """The loop."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +35,7 @@ class Trainer:
     recorder: Recorder
     validation: Validation
     signals: Signals
+    sampling: Callable[[], AbstractContextManager[None]]  # gives the memory to the engine
 
     def train(self) -> None:
         """Go on from the recorder's step to the last, and export the model."""
@@ -57,7 +60,7 @@ class Trainer:
     def step(self, step: int) -> Row:
         """One on-policy update. Returns its metrics."""
         watch = Stopwatch()
-        with watch.phase("sample"):
+        with watch.phase("sample"), self.sampling():
             drawn_B, groups = self.collect(step)
         rewards_BN = np.array([group.rewards for group in groups])
         weighed = self.estimator.advance(rewards_BN, mask=~np.isnan(rewards_BN), shares=self.curriculum.shares(drawn_B))
@@ -67,10 +70,10 @@ class Trainer:
         with self.signals.held():
             with watch.phase("optimizer"):
                 update = self.optimiser.step(step)
-                self.engine.load_weights(self.learner.network)
             row = step_row(step, groups, weighed, **vars(gradient), **vars(update), **watch.read())
             self.recorder.record(row, groups, self.state_dict())
         self.recorder.check_health(groups)
+        self.engine.load_weights(self.learner.network)
         return row
 
     def collect(self, step: int) -> tuple[Ints, list[Group]]:
@@ -85,8 +88,10 @@ class Trainer:
         return np.array(drawn), groups
 
     def state_dict(self) -> Row:
-        return {"selector": self.curriculum.state_dict() | {"estimator": self.estimator.state_dict()}}
+        selector = self.curriculum.state_dict() | {"estimator": self.estimator.state_dict()}
+        return {"selector": selector, "loss_scale": self.learner.passes.loss_scale}
 
     def load_state_dict(self, state: Row) -> None:
         self.curriculum.load_state_dict(state["selector"])
         self.estimator.load_state_dict(state["selector"]["estimator"])
+        self.learner.passes.loss_scale = state.get("loss_scale", self.learner.passes.loss_scale)

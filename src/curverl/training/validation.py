@@ -1,6 +1,8 @@
 """A run's evaluations: before, every so often, and after."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,6 +29,7 @@ class Validation:
     start: str  # the weights that the run began with
     tokenizer: PreTrainedTokenizerBase
     engine: RolloutEngine
+    sampling: Callable[[], AbstractContextManager[None]]
     world: World
     trackers: Trackers
 
@@ -45,7 +48,8 @@ class Validation:
         if (evaluator := self.evaluator) is None:
             return
         engine = cache(lambda: frozen_engine(weights, evaluator, self.tokenizer) if weights else self.engine)
-        summary = evaluator.run(EvalFolder(path), step, engine, self.world)
+        with self.sampling():
+            summary = evaluator.run(EvalFolder(path), step, engine, self.world)
         values = {name: figure["value"] for name, figure in summary.items() if name != "benchmarks"}
         self.trackers.write(step, values, "eval/")
         log.info("Step %d: pass@1 %.1f%%", step, 100 * values["pass@1"])
