@@ -88,7 +88,7 @@ def test_a_steps_gradient_is_that_of_the_plain_formula(recipe, changes):
     (loss / (tokens if config.loss_norm == "tokens" else 6 * len(pairs))).backward()
     assert (ours - plain.gradients(model)).norm() < 1e-4 * ours.norm()
     assert truncated.any()
-    assert done.trained_tokens < tokens
+    assert done["trained_tokens"] < tokens
 
 
 def test_truncated_responses_can_be_zeroed_or_left_out(recipe, tmp_path):

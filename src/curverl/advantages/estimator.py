@@ -120,6 +120,12 @@ class Estimator:
             advantages = (rewards if rewards.is_floating_point() else rewards.float()).new_tensor(advantages)
         return Preview(batch.ids, groups.rates, groups.sizes, groups.useful, weights, advantages)
 
+    @property
+    def weighs_groups_apart(self) -> bool:
+        """Whether, given N, a group's advantages in the next step depend on no other group of that step."""
+        has_reference = self.rule.name == "curverl" and len(self._reference.memory.recall()[0]) > 0
+        return self.rule.limit is not None or has_reference
+
     def weights_at(self, rates: Floats, rollouts: int) -> Floats:
         """The weights that right-or-wrong groups of this size and these pass rates would get now."""
         return self._weights(GroupStats.of_rates(rates, rollouts))

@@ -89,6 +89,11 @@ class Evaluator:
             fingerprints | {"model": model_fingerprint(config.model)},
         )
 
+    @property
+    def longest(self) -> int:
+        """Tokens of a prompt with its response."""
+        return max(len(p.tokens) for own in self.prompts.values() for p in own) + (self.config.max_new_tokens or 0)
+
     def check_prompts(self, network: Network) -> None:
         tokens = [prompt.tokens for prompts in self.prompts.values() for prompt in prompts]
         limits.check_prompts(tokens, self.config.max_new_tokens or 0, network)

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+IMPORTANCE_CAP = 2.0
+
 
 class Tokens(NamedTuple):
     """What a loss may depend on, each of shape (tokens,). The gradient flows through the first two."""
@@ -54,3 +56,21 @@ class PolicyGradient:
     def __call__(self, tokens: Tokens) -> Tensor:
         loss = -tokens.advantage * tokens.logprob - self.entropy_bonus * tokens.entropy
         return loss + self.kl * kl_estimate(tokens.logprob, tokens.reference_logprob) if self.kl else loss
+
+
+@dataclass(frozen=True)
+class ImportanceWeighted:
+    """A loss on another engine's rollouts: each token's is multiplied by min(p / q, 2), taken as a constant."""
+
+    inner: Loss
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.inner.needs_entropy
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.inner.needs_reference
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.inner(tokens) * (tokens.logprob.detach() - tokens.sampled_logprob).exp().clamp_max(IMPORTANCE_CAP)

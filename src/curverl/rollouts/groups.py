@@ -1,7 +1,8 @@
 """A step's graded groups, drawn by all ranks together."""
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,8 +40,13 @@ class Collector:
     seed: int
     world: World
 
-    def collect(self, step: int, drawn: Sequence[int], first_slot: int = 0) -> list[Group]:
-        """A group for each of these places in `prompts`. Its randomness is that of its slot in the step."""
+    def collect(
+        self, step: int, drawn: Sequence[int], first_slot: int = 0, on_group: Callable[[int, Group], None] | None = None
+    ) -> list[Group]:
+        """A group for each of these places in `prompts`. Its randomness is that of its slot in the step.
+
+        `on_group` gets each of this rank's groups, and its slot, as soon as it is graded.
+        """
         size, world, prompts = self.settings.rollouts, self.world, [self.prompts[number] for number in drawn]
         requests = [
             Request(
@@ -50,10 +56,21 @@ class Collector:
             )
             for slot, prompt in enumerate(prompts)
         ]
-        shares = world.on_each(lambda: list(graded_rollouts(self.engine, self.task, prompts, requests, self.params)))
-        graded = sorted((g for share in shares for g in share), key=lambda g: (g.rollout.request, g.rollout.index))
-        members = [graded[start : start + size] for start in range(0, len(graded), size)]
-        return [Group(p, own, [self._reward(g) for g in own]) for p, own in zip(prompts, members, strict=True)]
+
+        def own_groups() -> dict[int, Group]:
+            members, groups = defaultdict[int, list[Graded]](list), {}
+            for graded in graded_rollouts(self.engine, self.task, prompts, requests, self.params):
+                slot = graded.rollout.request
+                (own := members[slot]).append(graded)
+                if len(own) == size:
+                    own.sort(key=lambda member: member.rollout.index)
+                    groups[slot] = Group(prompts[slot], own, [self._reward(member) for member in own])
+                    if on_group:
+                        on_group(first_slot + slot, groups[slot])
+            return groups
+
+        groups = {slot: group for share in world.on_each(own_groups) for slot, group in share.items()}
+        return [groups[slot] for slot in range(len(prompts))]
 
     def _reward(self, graded: Graded) -> float:
         if graded.rollout.truncated and self.settings.truncated != "grade":

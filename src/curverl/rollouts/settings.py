@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from curverl.grading.settings import OnFailure
-from curverl.settings import Settings
+from curverl.settings import Settings, Source
 
 
 class SamplingSettings(Settings):
@@ -26,3 +26,10 @@ class GroupSettings(Settings):
     """What becomes of a response that reaches --max-new-tokens."""
     grader_failures: OnFailure = "leave-out"
     """What becomes of a response on which your grader raises, hangs or returns no number."""
+
+
+class ServerSettings(Settings):
+    rollout_server: str | None = Field(None, pattern=r"^https?://\S+$")
+    """The URL of a vLLM server that draws the rollouts, such as http://127.0.0.1:8000. Default: they are drawn here."""
+    rollout_folder: Source | None = None
+    """Where weights are left for that server, under the same path on both sides. Default: server/ in the run folder."""

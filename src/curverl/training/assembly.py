@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from curverl.advantages.estimator import Estimator
-from curverl.distributed import init_world
+from curverl.distributed import World, init_world
 from curverl.errors import UserError
 from curverl.evaluation.evaluator import Evaluator
 from curverl.learner.learner import Learner
-from curverl.learner.loss import Loss, PolicyGradient
+from curverl.learner.loss import ImportanceWeighted, Loss, PolicyGradient
 from curverl.learner.optimiser import Optimiser
 from curverl.learner.passes import Passes
 from curverl.learner.settings import OptimiserSettings
@@ -23,7 +23,7 @@ from curverl.models.settings import LoraSettings, ModelSettings
 from curverl.rollouts.engine import RolloutEngine, SamplingParams
 from curverl.rollouts.groups import Collector
 from curverl.rollouts.local.engine import LocalEngine
-from curverl.rollouts.settings import GroupSettings
+from curverl.rollouts.settings import GroupSettings, ServerSettings
 from curverl.runs.run import Run, weights_of
 from curverl.tasks.task import Task
 from curverl.tasks.tokenizing import fit_prompts
@@ -47,11 +47,13 @@ def assembled(
     estimator: Estimator,
     benchmarks: Mapping[str, Task] | None = None,
     loss: Loss | None = None,
-    make_engine: Callable[[Network, int], RolloutEngine] = LocalEngine,
+    make_engine: Callable[[Network, int], RolloutEngine] | None = None,
 ) -> Iterator[Trainer]:
     """A trainer that holds the run folder. `make_engine` takes the policy and the budget for sampling."""
     run, start, device = Run(Path(config.out)), weights_of(config.model), hardware.choose_device(config.device)
     loss = loss or PolicyGradient(config.kl, config.entropy_bonus)
+    if config.rollout_server:
+        loss = ImportanceWeighted(loss)
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
     fingerprints = resume.fingerprints_of(config, task)
     with init_world(device) as world, world.entered_on_main(lambda: run.claimed("run")):
@@ -69,7 +71,8 @@ def assembled(
         ease = prompt_features.ease(drawing, task.source, prompts)
         step = world.on_main(lambda: resume.find_step(config, run, task, fingerprints))
 
-        memory = Memory(config, start, device, world, max(len(prompt.tokens) for prompt in prompts))
+        longest_prompt = max(len(prompt.tokens) for prompt in prompts)
+        memory = Memory(config, start, device, world, longest_prompt)
         reference = frozen_network(start, model, tokenizer) if loss.needs_reference and not lora.lora_rank else None
         checkpoint = str(run.at("checkpoints", step)) if step else None
         network = trainable_network(start, checkpoint, model, lora, tokenizer, config.seed)
@@ -77,7 +80,12 @@ def assembled(
         if evaluator:
             evaluator.check_prompts(network)
         sample_budget, train_budget = memory.budgets(network)
-        engine, passes = make_engine(network, sample_budget), Passes(network, train_budget)
+        if config.rollout_server and not make_engine:
+            longest = max(longest_prompt + new_tokens, evaluator.longest if evaluator else 0)
+            engine = _server_engine(config.part(ServerSettings), run, network, world, longest)
+        else:
+            engine = (make_engine or LocalEngine)(network, sample_budget)
+        passes = Passes(network, train_budget)
         chosen = {"sample_budget": sample_budget, "train_budget": train_budget}
         config = config.model_copy(update=chosen | {"device": config.device if ":" in config.device else device.type})
         kernel = world.on_main(
@@ -105,4 +113,12 @@ def assembled(
                 Validation(evaluator, config.eval.every, run, start, tokenizer, engine, sampling, world, trackers),
                 Signals(world),
                 sampling,
+                overlaps=bool(config.rollout_server) and not kernel,
             )
+
+
+def _server_engine(settings: ServerSettings, run: Run, network: Network, world: World, longest: int) -> RolloutEngine:
+    from curverl.rollouts.server.engine import ServerEngine
+
+    folder = Path(settings.rollout_folder or run.path / "server").expanduser().resolve()
+    return ServerEngine(network, str(settings.rollout_server), folder, world, longest)

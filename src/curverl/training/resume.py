@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _FREE = {
     "steps", "out", "save_every", "keep_checkpoints", "keep_every", "tracker", "device", "sample_budget",
     "train_budget", "trust_remote_code", "grader_workers", "grader_timeout", "data", "model",
-    "rule_options", "grader_failures", *ColumnSettings.model_fields,
+    "rule_options", "grader_failures", "rollout_server", "rollout_folder", *ColumnSettings.model_fields,
 }  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from curverl.grading.settings import GraderSettings
 from curverl.jsonl import Row
 from curverl.learner.settings import LossSettings, OptimiserSettings
 from curverl.models.settings import LoraSettings, ModelSettings
-from curverl.rollouts.settings import GroupSettings, SamplingSettings
+from curverl.rollouts.settings import GroupSettings, SamplingSettings, ServerSettings
 from curverl.settings import Names, Settings, Source
 from curverl.tasks.settings import ColumnSettings, PromptSettings
 
@@ -79,6 +79,7 @@ class EvalSection(EvalPlan):
 
 
 class TrainConfig(
+    ServerSettings,
     CheckpointSettings,
     GroupSettings,
     GraderSettings,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Trainer:
     validation: Validation
     signals: Signals
     sampling: Callable[[], AbstractContextManager[None]]  # gives the memory to the engine
+    overlaps: bool = False  # The engine samples on by itself, so finished groups can be learnt from meanwhile.
 
     def train(self) -> None:
         """Go on from the recorder's step to the last, and export the model."""
@@ -70,7 +72,7 @@ class Trainer:
         with self.signals.held():
             with watch.phase("optimizer"):
                 update = self.optimiser.step(step)
-            row = step_row(step, groups, weighed, **vars(gradient), **vars(update), **watch.read())
+            row = step_row(step, groups, weighed, **gradient, **vars(update), **watch.read())
             self.recorder.record(row, groups, self.state_dict())
         self.recorder.check_health(groups)
         self.engine.load_weights(self.learner.network)
@@ -79,13 +81,20 @@ class Trainer:
     def collect(self, step: int) -> tuple[Ints, list[Group]]:
         """The prompts drawn, and their graded groups."""
         settings, drawn, groups = self.settings, list[int](), list[Group]()
+        on_group = partial(self._learn_ahead, drawn) if self.overlaps and self.estimator.weighs_groups_apart else None
         for _ in range(settings.refill_cap if settings.refill else 1):
             drawn += self.curriculum.draw(settings.prompts).tolist()
-            groups += self.collector.collect(step, drawn[len(groups) :], first_slot=len(groups))
+            groups += self.collector.collect(step, drawn[len(groups) :], len(groups), on_group)
             if sum(group.has_gradient for group in groups) >= settings.prompts:
                 break
         self.collector.report_failures(groups)
         return np.array(drawn), groups
+
+    def _learn_ahead(self, drawn: list[int], slot: int, group: Group) -> None:
+        rewards_2N = np.array([group.rewards, [0] * len(group.rewards)])  # The second row stands for the largest group.
+        advantages_N = self.estimator.preview(rewards_2N, mask=~np.isnan(rewards_2N)).advantages[0]
+        shares = self.curriculum.shares(np.array([drawn[slot]]))
+        self.learner.backward_ahead(slot, group, advantages_N if shares is None else advantages_N * shares)
 
     def state_dict(self) -> Row:
         selector = self.curriculum.state_dict() | {"estimator": self.estimator.state_dict()}
