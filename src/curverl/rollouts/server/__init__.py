@@ -1,0 +1,1 @@
+"""Rollouts from a vLLM server that the user starts."""

@@ -1,0 +1,88 @@
+"""Calls to the server, and their failures as short errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from curverl.errors import UserError, describe, excerpt
+from curverl.jsonl import Row
+
+_CONNECT_SECONDS = 30
+_ANSWER_SECONDS = 600  # A reload reads the whole model, perhaps over a network.
+
+
+class ServerLost(UserError):
+    """The server went away, or something else took it over. The command itself is sound."""
+
+
+class Refusal(UserError):
+    """The server answered with an error."""
+
+    def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
+        super().__init__(message)
+        self.status, self.reason = status, reason
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        """`url` is the server's root, with or without `/v1`."""
+        self.url = url.strip().rstrip("/").removesuffix("/v1")
+        try:
+            parsed = httpx.URL(self.url)
+        except httpx.InvalidURL:
+            parsed = httpx.URL()
+        if parsed.scheme not in ("http", "https") or not parsed.host or not 0 < (parsed.port or 80) < 1 << 16:
+            raise UserError(f"--rollout-server {excerpt(url)} is not a URL such as http://127.0.0.1:8000")
+        self.name = f"the rollout server at {parsed.copy_with(userinfo=b'')}"
+        self._options: Row = {
+            "base_url": self.url,
+            "trust_env": False,  # no proxy
+            "verify": httpx.create_ssl_context(),
+            "timeout": httpx.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
+            # The server closes idle connections, and one closed as it is reused would look like its death.
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        }
+
+    def call(self, route: str, body: Row | None = None) -> Any:
+        """GET, or POST if there is a body. Returns the answer's JSON, or None if it is other text."""
+        with self._reaching(), httpx.Client(**self._options) as http:
+            return self._read(route, http.request("GET" if body is None else "POST", route, json=body))
+
+    def session(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(**self._options)
+
+    async def call_in(self, session: httpx.AsyncClient, route: str, body: Row | None = None) -> Any:
+        """As `call`, but a POST may wait in the server's queue for any time."""
+        with self._reaching():
+            if body is None:
+                return self._read(route, await session.get(route))
+            patience = httpx.Timeout(None, connect=_CONNECT_SECONDS)
+            return self._read(route, await session.post(route, json=body, timeout=patience))
+
+    def lost(self, what: str, until: str = "it is back") -> ServerLost:
+        return ServerLost(f"{self.name} {what}; the same command goes on once {until}")
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.RequestError as error:
+            raise self.lost(f"does not answer ({describe(error)})") from None
+
+    def _read(self, route: str, response: httpx.Response) -> Any:
+        try:
+            answer = response.json()
+        except ValueError:
+            answer = None
+        if response.is_success:
+            return answer
+        error = answer.get("error") if isinstance(answer, dict) else None
+        reason = excerpt(error.get("message") if isinstance(error, dict) else response.text, 300)
+        status = response.status_code
+        what = f"answered {route} with {status}, {reason}"
+        # vLLM answers 500 once its engine is dead, but also to weights that it cannot load.
+        if status > 500 or (status == 500 and route not in ("/collective_rpc", "/v1/load_lora_adapter")):
+            raise self.lost(what)
+        raise Refusal(f"{self.name} {what}", status, reason)
