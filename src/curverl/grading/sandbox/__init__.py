@@ -1,0 +1,1 @@
+"""Running a model's code: `client` outside bubblewrap, and `server` within it."""

@@ -1,0 +1,109 @@
+"""A warm sandbox, as a pool's worker holds it."""
+
+import json
+import os
+import pickle
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+import psutil
+
+from curverl.grading.sandbox import bubblewrap
+from curverl.grading.sandbox.limits import FILE_BYTES
+from curverl.grading.sandbox.server import READY, STARTED
+
+_START_SECONDS, _END_SECONDS = 120, 15
+
+
+class SandboxFault(Exception):
+    """The sandbox broke before the program began."""
+
+
+class Ending(NamedTuple):
+    status: int  # the judge's, or without one the program's
+    over_limit: bool = False
+    output: bytes = b""
+    seconds: float = 0
+
+
+class Sandbox:
+    """Runs the `program` and `judge` of a module, each time in new processes. Starts when first needed."""
+
+    def __init__(self, module: str, isolated: bool) -> None:
+        self._module, self._isolated = module, isolated
+        self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def start(self) -> socket.socket:
+        if self._server:
+            return self._server[1]
+        command, environment = bubblewrap.python_command(self._isolated)
+        control, far_end = socket.socketpair()
+        with far_end, tempfile.TemporaryFile() as errors:
+            command += ["-m", "curverl.grading.sandbox.server", str(far_end.fileno()), self._module]
+            process = subprocess.Popen(
+                command, env=environment, pass_fds=[far_end.fileno()], stdin=subprocess.DEVNULL, stdout=errors,
+                stderr=errors, cwd="/",
+            )  # fmt: skip
+            far_end.close()
+            self._server = process, control
+            control.settimeout(_START_SECONDS)
+            with suppress(OSError):
+                if control.recv(1) == READY:
+                    return control
+            self._stop()
+            errors.seek(0)
+            said = errors.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+        raise SandboxFault(f"the sandbox did not start: {said or f'exit status {process.returncode}'}")
+
+    def run(self, program: object, judge: object = None, *, stdin: bytes = b"", seconds: float) -> Ending:
+        """`program` and `judge` are their orders. Without the latter, the program runs alone."""
+        contents = [stdin, b"", b"", *(pickle.dumps(orders) for orders in (program, judge) if orders is not None)]
+        with suppress(SandboxFault, OSError):  # It may have died while idle.
+            if ending := self._attempt(contents, seconds):
+                return ending
+        self._stop()
+        return self._attempt(contents, seconds) or Ending(1)
+
+    def _attempt(self, contents: list[bytes], seconds: float) -> Ending | None:
+        """None if the sandbox died under the program. In a new one, that is the program's doing."""
+        control = self.start()
+        with ExitStack() as stack:
+            files = [stack.enter_context(tempfile.TemporaryFile()) for _ in contents]
+            for file, content in zip(files, contents, strict=True):
+                file.write(content)
+                file.seek(0)
+            folders = bubblewrap.SCRATCH
+            if not self._isolated:
+                folders = [stack.enter_context(tempfile.TemporaryDirectory("-curverl", ignore_cleanup_errors=True))]
+            control.settimeout(seconds + _END_SECONDS)
+            socket.send_fds(control, [json.dumps([seconds, folders]).encode()], [file.fileno() for file in files])
+            if control.recv(1) != STARTED:
+                raise SandboxFault("the sandbox could not start a process")
+            began = time.monotonic()
+            try:
+                status, over_limit, spent = json.loads(control.recv(100))
+            except (OSError, ValueError) as error:
+                self._stop()
+                return Ending(1, over_limit=True) if isinstance(error, TimeoutError) else None
+            took = time.monotonic() - began
+            if spent:
+                self._stop()
+            over_limit |= any(os.fstat(file.fileno()).st_size >= FILE_BYTES for file in files[1:3])
+            output = os.pread(files[1].fileno(), min(FILE_BYTES, os.fstat(files[1].fileno()).st_size), 0)
+            return Ending(status, over_limit, output, took)
+
+    def _stop(self) -> None:
+        if self._server:
+            process, control = self._server
+            self._server = None
+            with suppress(psutil.Error):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.Error):
+                        child.kill()
+            process.kill()
+            process.wait()
+            control.close()

@@ -1,0 +1,53 @@
+"""What a program may use."""
+
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+MEMORY_BYTES = 1 << 30  # for each process; twice this for all together
+FILE_BYTES = 16 << 20  # for each file, and so for its output
+DISK_BYTES = 64 << 20
+FILES = 1000
+TASKS = 64  # processes and threads at one time
+PASSED, OVER_LIMIT = 73, 86  # Exit statuses that no accident gives.
+
+
+def restrict(address_space: int) -> None:
+    """Limit this process, which now has that many bytes mapped, and those that it starts."""
+    for kind, limit in (
+        (resource.RLIMIT_AS, address_space + MEMORY_BYTES),
+        (resource.RLIMIT_FSIZE, FILE_BYTES),
+        (resource.RLIMIT_NOFILE, 256),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with suppress(ValueError):  # macOS has no limit on memory, and a lower limit may already hold.
+            resource.setrlimit(kind, (limit, limit))
+
+
+def files_in(folders: list[str]) -> Iterator[tuple[str, int]]:
+    """Each entry's path and size, without entering other mounts."""
+    waiting = list(folders)
+    while waiting:
+        with suppress(OSError), os.scandir(folder := waiting.pop()) as entries:
+            device = os.stat(folder).st_dev
+            for entry in entries:
+                status = entry.stat(follow_symlinks=False)
+                yield entry.path, status.st_size
+                if entry.is_dir(follow_symlinks=False) and status.st_dev == device:
+                    waiting.append(entry.path)
+
+
+def exceeded(folders: list[str]) -> bool:
+    """Whether our descendants together pass a limit. The kernel's own limits are for one process, or spare root."""
+    tasks = memory = disk = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error), process.oneshot():
+            tasks += process.num_threads()
+            memory += process.memory_info().rss
+    for count, (_, size) in enumerate(files_in(folders)):
+        if count >= FILES or (disk := disk + size) > DISK_BYTES:
+            return True
+    return tasks > TASKS or memory > 2 * MEMORY_BYTES

@@ -1,0 +1,33 @@
+"""Grading programs in tests."""
+
+from contextlib import closing
+from functools import cache
+
+import pytest
+
+from curverl.grading.code.grader import CodeGrader
+from curverl.grading.grader import Submission
+from curverl.grading.pool import Workers
+from curverl.grading.sandbox import bubblewrap
+
+_obstacle = cache(bubblewrap.obstacle)
+
+
+def need_sandbox():
+    if reason := _obstacle():
+        pytest.skip(reason)
+
+
+def code_grader(deadline=30, sandboxed=True):
+    if sandboxed:
+        need_sandbox()
+    return closing(CodeGrader(Workers(1, deadline), sandboxed))
+
+
+def submitted(grader, program, tests):
+    row = tests if isinstance(tests, dict) else {"tests": tests}
+    return grader.submit(Submission(f"```python\n{program}\n```", None, row=row))
+
+
+def verdict(grader, program, tests="assert f() == 1"):
+    return submitted(grader, program, tests).result()
