@@ -14,6 +14,7 @@ from curverl.errors import Stopped, UserError, suggest
 _COMMANDS = {
     "demo": ("training:demo", "Train a small model on sums, in a few minutes on a CPU."),
     "train": ("training:train", "Train a model on problems with verifiable answers."),
+    "plan": ("plan:plan", "Show the memory that training would take, here or on another card."),
     "eval": ("scores:evaluate", "Sample a model on benchmarks, and score it."),
     "score": ("scores:score", "Score files of samples from any source."),
     "compare": ("training:compare", "Train several rules on paired seeds, and test their differences."),

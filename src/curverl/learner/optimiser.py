@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from curverl.distributed import World
 from curverl.learner.settings import OptimiserSettings
+from curverl.models.placement import HOST, Masters
 
 FILES = "optimizer-*.safetensors"
 _STATE = ("step", "exp_avg", "exp_avg_sq")
@@ -35,6 +36,8 @@ class Update:
 class Optimiser:
     def __init__(self, model: torch.nn.Module, settings: OptimiserSettings, steps: int, world: World) -> None:
         self.settings, self.steps, self.world = settings, steps, world
+        self.masters = Masters()
+        self.state_on_host = False
         self.names: dict[torch.Tensor, str] = {
             parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad
         }
@@ -58,21 +61,45 @@ class Optimiser:
         self.world.all_reduce(gradients)
         norm = float(torch.nn.utils.clip_grad_norm_(list(self.names), self.settings.grad_clip, foreach=True))
         if math.isfinite(norm):
-            self.whole.param_groups[0]["lr"] = lr
+            self.whole.param_groups[0]["lr"] = self.local.param_groups[0]["lr"] = lr
+            if self.state_on_host:
+                self._stream()
+            else:
+                for parameter in self.local.state:
+                    self._move_state(parameter, parameter.device)
             with self.world.communicating():
                 self.whole.step()
         self.whole.zero_grad()
         return Update(norm, lr)
 
+    def _stream(self) -> None:
+        """Step one tensor at a time. No gradient is left, so the whole step then only shares the new weights."""
+        gradients = {parameter: parameter.grad for parameter in self.local.param_groups[0]["params"]}
+        self.whole.zero_grad()
+        while gradients:
+            parameter = next(iter(gradients))
+            parameter.grad = gradients.pop(parameter)
+            self._move_state(parameter, parameter.device)
+            self.local.step()
+            self._move_state(parameter, HOST)
+            parameter.grad = None
+
+    def _move_state(self, parameter: torch.Tensor, device: torch.device) -> None:
+        state = self.local.state[parameter]
+        state.update({key: tensor.to(device) for key, tensor in state.items()})
+
     def save(self, folder: Path) -> None:
+        """Write the state. The model can be saved after this, even if a signal cut short the end of sampling."""
+        self.masters.recall()
         state = {f"{self.names[p]}/{key}": own[key] for p, own in self.local.state.items() for key in _STATE}
         save_file(state, folder / FILES.replace("*", str(self.world.rank)))
 
     def load(self, folder: Path) -> None:
+        """Into host memory, from where the next step takes it."""
         ours = {self.names[parameter]: parameter for parameter in self.local.param_groups[0]["params"]}
         for path in folder.glob(FILES):
             with safe_open(path, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118
                     name, _, key = stored.rpartition("/")
                     if name in ours:
-                        self.local.state[ours[name]][key] = file.get_tensor(stored).to(ours[name].device, copy=True)
+                        self.local.state[ours[name]][key] = file.get_tensor(stored).clone()

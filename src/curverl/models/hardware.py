@@ -1,18 +1,23 @@
-"""Choosing the device, the precision and the token budgets."""
+"""Choosing the device and the precision, and finding out what memory there is."""
 
 import ctypes
 import gc
 import logging
+import math
 import os
 import platform
+import re
 import time
 from pathlib import Path
 
 import torch
 
 from curverl.errors import UserError
-from curverl.models.limits import layer_configs
+from curverl.models.footprint import CONTEXT_BYTES, PROCESS_BYTES, Machine, Work
 from curverl.models.network import Network
+from curverl.models.placement import Placement
+from curverl.models.plan import make_plan
+from curverl.models.sizes import Sizes
 from curverl.ops.linear import has_onednn
 
 log = logging.getLogger(__name__)
@@ -21,6 +26,12 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WORTH_SWITCHING = 1.5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+# What allocates past torch's own allocator fails with a plain RuntimeError. The CUDA runtime and Triton say "out of
+# memory", and cuBLAS gives a status. Triton's "out of resource" is about one kernel's shared memory, and not this.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|_ALLOC(ATION)?_FAILED|CUBLAS_STATUS_NOT_INITIALIZED when calling `cublas(Lt)?Create"
+    r"|can't allocate memory|not enough memory|bad_alloc"
+)
 
 
 def choose_device(name: str) -> torch.device:
@@ -62,7 +73,7 @@ def _product_seconds(dtype: torch.dtype) -> float:
     return min(times)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and faulting them in again costs a sixth of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -70,53 +81,55 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
-    import psutil  # Here, so that the GPU check needs torch and transformers alone.
-
-    free = int(psutil.virtual_memory().available)
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def token_bytes(network: Network) -> tuple[int, int]:
-    """What one token takes in the sampler's cache, and in the activations kept for the backward pass."""
-    size, cache, activations = network.dtype.itemsize, 0, 0
-    for config in layer_configs(network.config):
-        width, heads = _largest(config, "hidden_size"), _largest(config, "num_attention_heads") or 1
-        head = _largest(config, "head_dim") or width // heads
-        cached = 2 * head * (_largest(config, "num_key_value_heads") or heads)
-        inner = _largest(config, "intermediate_size") or 4 * width
-        cache += cached * size
-        activations += (4 * inner + 4 * heads * head + 2 * cached) * size + 6 * width * 4
-    return cache, activations
+def this_machine(device: torch.device, processes: int = 1, loaded: int = 0) -> Machine:
+    """What this process may hold, which includes the `loaded` bytes that it has on the device already."""
+    if device.type != "cuda":
+        host, at_most = _host_bytes()
+        return Machine(None, host + loaded, at_most, processes)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    # The host decides only where something could move there, and the GPU check runs without psutil.
+    host, at_most = _host_bytes() if not loaded else (math.inf, math.inf)
+    card = min(free + loaded + CONTEXT_BYTES, total)
+    return Machine(card, host, at_most, processes, has_bf16=choose_precision("auto", device) == "bf16")
 
 
-def _largest(config: object, key: str) -> int:
-    """Some configs list a size for each layer."""
-    value = getattr(config, key, None) or 0
-    return int(max(value) if isinstance(value, list | tuple) else value)
+def _host_bytes() -> tuple[float, float]:
+    """This process's share of what is free, and of all that there is."""
+    import psutil
+
+    memory, limit = psutil.virtual_memory(), _group_limit()
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    others = psutil.Process().memory_info().rss * sharing
+    swap = math.inf if platform.system() == "Darwin" else psutil.swap_memory().total  # A Mac adds swap as it goes.
+    free = min(memory.available, limit - others) / sharing + PROCESS_BYTES
+    return free, (min(memory.total, limit) + swap) / sharing
+
+
+def _group_limit(membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> float:
+    """A container or a cluster's scheduler limits the memory of this process's control group, or of one above it."""
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            files += [root / controllers / level / file for level in (group, *group.parents)]
+    limits = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
 
 
 def choose_budgets(network: Network, sampling: int | None = None, training: int | None = None) -> tuple[int, int]:
-    """Tokens for sampling and for the gradient, unless given. Powers of two, so they seldom change."""
-    _keep_freed_memory()
-    # A trained weight is yet to get a gradient and two moments.
-    reserved_bytes = 12 * sum(parameter.numel() for parameter in network.policy.parameters() if parameter.requires_grad)
-    weights = sum(parameter.numel() for parameter in network.model.parameters()) * network.dtype.itemsize
-    spare = free_bytes(network.device) - reserved_bytes - weights  # Each phase casts or packs the weights.
-    share = 0.7 if network.device.type == "cuda" else 0.4
-    cache, activations = (1 << max(int(share * spare / cost), 256).bit_length() - 1 for cost in token_bytes(network))
-    return sampling or min(cache, 1 << 22), training or min(activations, 1 << 16)
+    """Tokens for sampling and for the gradient, unless given, for a model that is loaded and stays on its device."""
+    keep_freed_memory()
+    machine = this_machine(network.device, loaded=sum(weight.nbytes for weight in network.policy.parameters()))
+    work = Work(sample_budget=sampling, train_budget=training)
+    plan = make_plan(Sizes.of(network.policy, network.dtype), machine, work, Placement())
+    return plan.sample_budget, plan.train_budget
 
 
 def halved(error: Exception, budget: int, least: int, flag: str) -> int:
     """The budget to try again with after running out of memory. Any other error is raised again."""
-    if not _is_out_of_memory(error):
+    if not is_out_of_memory(error):
         raise error
     if budget // 2 < max(least, 1):
         raise UserError(
@@ -133,9 +146,10 @@ def release(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    return (
-        isinstance(error, MemoryError | torch.OutOfMemoryError)
-        or "can't allocate memory" in str(error)
-        or "bad_alloc" in str(error)
-    )
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where another error covers that one, as when a graph's capture cannot end because it ran out."""
+    if error is None:
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return "capture" in str(error).lower() and is_out_of_memory(error.__cause__ or error.__context__)

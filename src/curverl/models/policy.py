@@ -1,12 +1,12 @@
 """The models of a run, ready to sample or to train."""
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from curverl.models import hardware
 from curverl.models.adapters import load_adapter, new_adapter
 from curverl.models.fingerprint import check_base
-from curverl.models.loading import load_model
+from curverl.models.loading import _auto_class, load_config, load_model, loading
 from curverl.models.network import Network
 from curverl.models.settings import LoraSettings, ModelSettings
 
@@ -37,3 +37,11 @@ def trainable_network(
     return Network(
         new_adapter(base, start, lora.lora_rank, lora.lora_alpha or 2 * lora.lora_rank, seed), tokenizer, dtype
     )
+
+
+def empty_policy(name: str, lora_rank: int, trust_remote_code: bool) -> PreTrainedModel:
+    """A policy on the meta device, from the config alone. `name` is the first of a `lineage`."""
+    config = load_config(name, trust_remote_code)
+    with loading(name), torch.device("meta"):
+        model = _auto_class(name, config).from_config(config, trust_remote_code=trust_remote_code)
+        return new_adapter(model, name, lora_rank, lora_rank, 0) if lora_rank else model.requires_grad_()

@@ -1,0 +1,120 @@
+"""plan."""
+
+import json
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from curverl.cli import printing
+from curverl.cli.flags import Parser
+from curverl.cli.printing import say
+from curverl.errors import UserError
+from curverl.jsonl import Row
+from curverl.settings import read_recipe
+from curverl.training.settings import TrainConfig
+
+if TYPE_CHECKING:
+    from curverl.training.planning import Planner
+
+_MOST_GIB, _MOST_PROCESSES = 1 << 20, 1 << 16
+
+
+def plan(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("--config", metavar="RECIPE.toml", help="Settings, which flags override.")
+    parser.add_argument(
+        "--gpu-memory", type=float, metavar="GIB", help="Plan for a bf16 card of this size. Default: this machine."
+    )
+    parser.add_argument("--processes", type=int, default=1, metavar="N", help="As under torchrun. Default: 1.")
+    parser.add_argument("--json", action="store_true", help="Print JSON, in bytes.")
+    parser.add_settings(TrainConfig)
+    values = parser.parse(arguments)
+    recipe, card, processes, as_json = (values.pop(key) for key in ("config", "gpu_memory", "processes", "json"))
+    if card is not None and not 0 < card <= _MOST_GIB:
+        parser.error(f"--gpu-memory takes a card's size in GiB, such as 24, not {card:g}")
+    if not 1 <= processes <= _MOST_PROCESSES:
+        parser.error(f"--processes takes a count from 1 to {_MOST_PROCESSES}")
+    given = {*values, *(read_recipe(Path(recipe)) if recipe else ())}
+    unread = {"out": ""} | ({} if given & {"data", "tasks"} else {"data": "none"})
+    config, planner = _planner(TrainConfig.load(recipe, **unread | values), card, processes)
+    if as_json:
+        say(json.dumps(_summary(config, planner), indent=2))
+    else:
+        _describe(config, planner)
+
+
+def _planner(config: TrainConfig, card: float | None, processes: int) -> tuple[TrainConfig, "Planner"]:
+    """With what `train` would choose, if the data had a prompt of --max-prompt-tokens."""
+    from curverl.models import hardware
+    from curverl.models.footprint import GIB, Machine
+    from curverl.models.loading import lineage, load_config
+    from curverl.models.settings import located
+    from curverl.runs.run import weights_of
+    from curverl.tasks.tokenizing import USUAL_NEW_TOKENS
+    from curverl.training.planning import Planner
+
+    if card is None:
+        device = hardware.choose_device(config.device)
+        precision = hardware.choose_precision(config.precision, device)
+        machine = hardware.this_machine(device, processes)
+        machine = replace(machine, host=machine.host / processes, host_at_most=machine.host_at_most / processes)
+    else:
+        precision = "bf16" if config.precision == "auto" else config.precision
+        machine = Machine(card * GIB, math.inf, math.inf, processes)
+    start = weights_of(located(config.model))
+    text = load_config(lineage(start)[0], config.trust_remote_code).get_text_config()
+    context = getattr(text, "max_position_embeddings", None) or 1 << 24
+    if (room := context - (config.max_new_tokens or min(USUAL_NEW_TOKENS, context // 4))) < 1:
+        raise UserError(
+            f"--max-new-tokens {config.max_new_tokens} leaves no room for a prompt in the model's context of "
+            f"{context} tokens; lower it"
+        )
+    prompt = min(config.max_prompt_tokens, room)
+    new_tokens = config.max_new_tokens or min(USUAL_NEW_TOKENS, context - prompt)
+    chosen = config.model_copy(update={"precision": precision, "max_new_tokens": new_tokens})
+    return chosen, Planner(start, config.trust_remote_code, machine, prompt)
+
+
+def _summary(config: TrainConfig, planner: "Planner") -> Row:
+    plan = planner.plan(config)
+    return {
+        "fits": plan.fits,
+        "tight": plan.is_tight,
+        "refused": planner.refuses(plan),
+        "device": "cuda" if plan.footprint.on_card else "cpu",
+        "precision": config.precision,
+        "device_bytes": int(plan.capacity),
+        "cache_tokens": plan.cache_tokens,
+        "sample_budget": plan.sample_budget,
+        "train_budget": plan.train_budget,
+        "recomputes": plan.recomputes,
+        **asdict(plan.placement),
+        "peak_bytes": {name: phase.device for name, phase in plan.phases.items()},
+        "host_bytes": {name: phase.host or phase.device for name, phase in plan.phases.items()},
+        "would_fit_with": planner.remedies(config) if plan.is_tight else [],
+    }
+
+
+def _describe(config: TrainConfig, planner: "Planner") -> None:
+    from curverl.training.planning import gib, moves
+
+    plan, machine = planner.plan(config), planner.machine
+    sizes, places = plan.footprint.sizes, 2 if plan.footprint.on_card else 1
+    trained = sum(sizes.trained)
+    say(f"{config.model}: {sizes.frozen + trained:,} weights, {trained:,} of them trained, in {config.precision}")
+    say(f"Prompts of up to {planner.longest_prompt:,} tokens, and responses of up to {config.max_new_tokens:,}\n")
+    free = [gib(size) if math.isfinite(size) else "" for size in (plan.capacity, machine.host)[:places]]
+    rows = [[name, *map(gib, phase[:places])] for name, phase in plan.phases.items()]
+    title = f"each of {machine.processes} processes" if machine.processes > 1 else ""
+    printing.table([[title, *("card", "host")[-places:]], *rows, ["available", *free]])
+    say(f"\nThe cache holds {plan.cache_tokens:,} tokens." if plan.cache_tokens else "\nThe server holds the cache.")
+    say(
+        f"The gradient keeps the activations of up to {plan.train_budget:,} tokens"
+        + (", and recomputes those of longer sequences." if plan.recomputes else ".")
+    )
+    for move in moves(plan.placement):
+        say(move)
+    verdict = "It fits" if plan.fits else "It does not fit"
+    say(
+        f"{verdict}{', but' if plan.fits else ', and'} {planner.complaint(config)}." if plan.is_tight else f"{verdict}."
+    )
