@@ -36,7 +36,7 @@ if __name__ == "__main__":
     )
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPES[precision])
     prompts, _ = fit_prompts(
-        DatasetTask(dataset.load(sys.argv[1], config), config, shared_grader()),
+        DatasetTask(dataset.load(sys.argv[1], config), config.task_settings()[0], shared_grader()),
         AutoTokenizer.from_pretrained(MODEL),
         None,
         None,

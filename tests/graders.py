@@ -40,5 +40,5 @@ def fails_on_nine(completion, gold):
     return 1 / (not completion.startswith("9"))
 
 
-def one_argument(completion):
+def unknown_argument(completion, gold, level):
     return 1

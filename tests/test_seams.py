@@ -27,8 +27,8 @@ def test_a_task(recipe):
         def ask(self, problem, tokenizer):
             return Question(f"{problem.text}?", "x")
 
-        def grade(self, prompt, completion, truncated):
-            return finished(Verdict(float("1" in completion)))
+        def grade(self, prompt, response):
+            return finished(Verdict(float("1" in response.completion)))
 
         def fingerprints(self):
             return {"grader": "toy"}

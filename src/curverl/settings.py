@@ -32,7 +32,7 @@ S = TypeVar("S", bound="Settings")
 
 def flag(key: str) -> str:
     """The flag of a recipe key."""
-    return "--" + key.replace("_", "-").replace(".", "-")
+    return key if key.startswith("[") else "--" + key.replace("_", "-").replace(".", "-")
 
 
 class Settings(BaseModel):
@@ -90,6 +90,8 @@ class Settings(BaseModel):
         key, message = ".".join(path), problem["msg"].removeprefix("Value error, ")
         if not path:
             return str(message)
+        if path == ["tasks"] and problem["type"] == "value_error":
+            return f"{origin}[[tasks]]: {message}"
         if problem["type"] == "missing":
             return f"{flag(key)} is required, as a flag or as `{key}` in the recipe"
         origin = "" if path[0] in overrides else origin
@@ -130,5 +132,8 @@ def _underscored(table: Row, path: Path) -> Row:
             raise UserError(f"{path}: {name} is set twice; remove one")
         if isinstance(value, str) and "\boxed" in value:  # "\b" is a backspace in TOML, as here.
             raise UserError(f"{path}: in {key}, \\b was read as a backspace; put the text in 'single quotes'")
-        values[name] = _underscored(value, path) if isinstance(value, dict) else value
+        if isinstance(value, list):
+            value = [_underscored(item, path) if isinstance(item, dict) else item for item in value]
+        # The keys of `shaping` are names of files.
+        values[name] = _underscored(value, path) if isinstance(value, dict) and name != "shaping" else value
     return values

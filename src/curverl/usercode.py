@@ -1,26 +1,51 @@
-"""Loading the `FILE.py:NAME` that a user names as a grader, rule or distortion."""
+"""What a user names as a grader, rule or data: a `FILE.py:NAME`, or a Python object that a call was given."""
 
 import ast
 import hashlib
+import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from curverl.errors import UserError, describe, suggest
 
+OBJECT = "python:"  # Settings hold text, so an object stands in them under this and its name.
+_objects: ContextVar[Mapping[str, object]] = ContextVar("curverl_objects")
+
+
+@contextmanager
+def providing(objects: Mapping[str, object]) -> Iterator[None]:
+    """Inside this block, `load` finds these by their keys."""
+    token = _objects.set(objects)
+    try:
+        yield
+    finally:
+        _objects.reset(token)
+
+
+def is_object(spec: object) -> bool:
+    return isinstance(spec, str) and spec.startswith(OBJECT)
+
 
 def is_reference(spec: object) -> bool:
-    """Whether `spec` is a `FILE.py:NAME`."""
-    return isinstance(spec, str) and ".py:" in spec
+    """Whether `spec` is a `FILE.py:NAME` or stands for an object."""
+    return is_object(spec) or (isinstance(spec, str) and ".py:" in spec)
+
+
+def name_of(spec: str) -> str:
+    return (spec.removeprefix(OBJECT).partition("#")[0] if is_object(spec) else spec.rpartition(":")[2]).strip()
 
 
 def absolute(spec: str) -> str:
     """The same reference from any working directory. Built-in names pass through."""
     file, _, name = spec.rpartition(":")
-    return f"{Path(file).resolve()}:{name}" if is_reference(spec) else spec
+    return f"{Path(file).resolve()}:{name}" if is_reference(spec) and not is_object(spec) else spec
 
 
 def file_of(spec: str) -> Path:
@@ -31,12 +56,41 @@ def fingerprint(spec: str) -> str:
     """Of the name, the file and the neighbours that it imports, wherever they stand. Built-in names pass through."""
     if not is_reference(spec):
         return spec
+    if is_object(spec):
+        return hashlib.sha256(repr(_content(_objects.get({}).get(spec))).encode()).hexdigest()[:16]
     digest, found = hashlib.sha256(spec.rpartition(":")[2].encode()), [file_of(spec)]
     for file in found:  # It grows.
         with suppress(OSError, SyntaxError, ValueError):  # `load` reports these.
             digest.update(source := file.read_bytes())
             found += sorted(set(_neighbours(ast.parse(source), found[0].parent)).difference(found))
     return digest.hexdigest()[:16]
+
+
+def _content(value: object, depth: int = 8) -> object:
+    """Its code, and the constants and functions that it refers to. Lists and the like may change as it runs."""
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    parts: list[object] = []
+    if isinstance(value, CodeType):
+        parts = [value.co_code, value.co_names, *value.co_consts]
+    elif isinstance(value, FunctionType):
+        known = inspect.getclosurevars(value)
+        parts = [
+            value.__code__,
+            value.__defaults__,
+            *(value.__kwdefaults__ or {}).values(),
+            *known.nonlocals.values(),
+            *dict(sorted(known.globals.items())).values(),
+        ]
+    elif isinstance(value, partial):
+        parts = [value.func, value.args, *value.keywords.values()]
+    elif isinstance(value, MethodType):
+        parts = [value.__func__]
+    elif isinstance(value, tuple):
+        parts = list(value)
+    elif is_dataclass(value) or (callable(value) and not isinstance(value, type)):
+        parts = [vars(type(value)).get("__call__"), *getattr(value, "__dict__", {}).values()]
+    return [_content(part, depth - 1) for part in parts] if depth else None
 
 
 def _neighbours(module: ast.Module, folder: Path) -> Iterator[Path]:
@@ -50,6 +104,10 @@ def _neighbours(module: ast.Module, folder: Path) -> Iterator[Path]:
 
 def load(spec: str) -> Any:
     """Run the file of a `FILE.py:NAME`, and return what it names."""
+    if is_object(spec):
+        if spec not in _objects.get({}):
+            raise UserError(f"{spec} was a Python object; give it again to curverl.train or curverl.evaluate")
+        return _objects.get()[spec]
     file, _, name = spec.rpartition(":")
     path = Path(file).resolve()
     if not path.is_file():

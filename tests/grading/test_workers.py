@@ -101,7 +101,7 @@ def test_a_misbehaving_grader_gives_no_reward_and_says_why():
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("one_argument", "completion, gold"), ("low_digits", "did you mean 'low_digit'")]
+    ("name", "message"), [("unknown_argument", "completion, gold"), ("low_digits", "did you mean 'low_digit'")]
 )
 def test_a_grader_that_cannot_work_is_refused_at_once(name, message):
     with pytest.raises(ValueError, match=message), grader(f"{GRADERS}:{name}") as judge:

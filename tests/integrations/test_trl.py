@@ -9,7 +9,7 @@ from trl import GRPOTrainer
 from curverl import Estimator
 from curverl.integrations.trl import make_reward, math_reward
 from tests.helpers import finish, start
-from tests.integrations.trl_run import make
+from tests.integrations.trl_run import low_digit, make
 
 
 def replayed(generations, estimator):
@@ -113,3 +113,16 @@ def test_a_tools_reply_is_not_the_answer():
         return [{"role": "assistant", "content": said}, {"role": "tool", "content": replied}]
 
     assert math_reward([chat(r"\boxed{7}", r"\boxed{12}"), chat(r"\boxed{12}", "ok")], answer=[12, 12]) == [0, 1]
+
+
+def test_told_which_reward_is_correctness_it_takes_the_rest_for_shaping(tiny_model, tmp_path):
+    def tidy(completions, **_):
+        return [None if "x" in text else 10.0 * len(text) for text in completions]
+
+    config = {"max_steps": 1, "reward_weights": [0.1, 1.0]}
+    trainer = make(tiny_model, tmp_path, config, reward=[tidy, low_digit], correctness=low_digit)
+    trainer.train()
+    shaping, correct = trainer._all_rewards.T.reshape(2, -1, 8).numpy()
+    expected = Estimator().step(correct, mask=~np.isnan(correct), shaping=0.1 * np.nan_to_num(shaping))
+    assert expected.any()
+    assert trainer.generations[0]["own"] == pytest.approx(expected.ravel(), abs=1e-5)

@@ -4,7 +4,6 @@ from contextlib import closing, contextmanager
 
 from curverl import TrainConfig
 from curverl.grading.registry import make_grader
-from curverl.tasks import dataset
 from curverl.tasks.dataset_task import DatasetTask
 from curverl.training.assembly import assembled
 from curverl.training.settings import make_estimator
@@ -14,6 +13,6 @@ from curverl.training.settings import make_estimator
 def trainer_for(settings, task=None, grader=None, **parts):
     config = TrainConfig.load(settings)
     with closing(grader or make_grader(config)) as grader:
-        task = task or DatasetTask(dataset.load(config.data, config), config, grader)
+        task = task or DatasetTask.load(config.task_settings()[0], grader)
         with assembled(config, task, make_estimator(config), **parts) as trainer:
             yield trainer

@@ -8,7 +8,13 @@ class Drawing:
     def __init__(self, estimator, prompts, rollouts=8, seed=0, ease=None, kernel=None, **settings):
         self.estimator = estimator
         self.curriculum = Curriculum(
-            CurriculumSettings(**settings), prompts, rollouts, seed, estimator.weights_at, ease, kernel
+            CurriculumSettings(**settings),
+            prompts if isinstance(prompts, list) else [(prompts, 1)],
+            rollouts,
+            seed,
+            estimator.weights_at,
+            ease,
+            kernel,
         )
         self.draw = self.curriculum.draw
 

@@ -3,11 +3,12 @@ import json
 import numpy as np
 import pytest
 
+from curverl.grading.formats import INSTRUCTION
 from curverl.grading.registry import shared_grader
 from curverl.tasks import dataset
 from curverl.tasks.dataset_task import DatasetTask
 from curverl.tasks.prompts import messages, render, warn_of_format
-from curverl.tasks.settings import INSTRUCTION, ColumnSettings, PromptSettings
+from curverl.tasks.settings import ColumnSettings, PromptSettings, TaskSettings
 from curverl.tasks.tokenizing import fit_prompts
 from tests.helpers import shared, write_lines
 from tests.support import tiny
@@ -73,7 +74,7 @@ def test_templated_text_is_put_as_it_stands(load, text):
 @pytest.mark.parametrize(("text", "warns"), [("u:Q<turn>a:", True), ("Q", False)])
 def test_text_in_a_template_that_only_the_model_knows_is_warned_of(load, caplog, text, warns):
     fit_prompts(
-        DatasetTask(load(text), PromptSettings(), shared_grader()),
+        DatasetTask(load(text), TaskSettings(), shared_grader()),
         tiny.tokenizer(chat_template=tiny.CHAT),
         None,
         None,

@@ -5,6 +5,7 @@ import pytest
 
 from curverl.integrations.verl import compute_score
 from curverl.tasks import dataset
+from curverl.tasks.columns import Needs
 from curverl.tasks.settings import ColumnSettings
 from tests.helpers import read_lines, write_lines
 
@@ -37,7 +38,7 @@ def test_a_users_grader_gets_in_verl_what_it_gets_in_training(cli, tmp_path, rec
     source = write_lines(tmp_path / "a.jsonl", rows)
     for row in exported(cli, source, *flags):
         compute_score(solution_str="x", grader=f"{recorder}:record", **row)
-    loaded = dataset.load(str(source), ColumnSettings(raw_gold="--raw-gold" in flags), maths=False, keep_rows=True)
+    loaded = dataset.load(str(source), ColumnSettings(raw_gold="--raw-gold" in flags), Needs("text"), keep_rows=True)
     seen = read_lines(recorder.with_name("seen.jsonl"))[-len(rows) :]
     assert seen == [[problem.gold, problem.row, problem.text] for problem in loaded.problems]
     assert [gold for gold, _, _ in seen[:4]] == GOLDS[:4]

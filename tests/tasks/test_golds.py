@@ -6,13 +6,17 @@ from hypothesis import strategies as st
 from curverl import grade
 from curverl.grading.golds import _MAY_BE_WRAPPED, _unwrapped, alternatives
 from curverl.tasks import dataset
+from curverl.tasks.columns import Needs
 from curverl.tasks.settings import ColumnSettings
 from tests.helpers import read_lines, shared, write_lines
 
 
 def golds(tmp_path, stored, column="answer", maths=True, **settings):
     path = write_lines(tmp_path / "a.jsonl", [{"problem": "Q", column: gold} for gold in stored])
-    return [problem.gold for problem in dataset.load(str(path), ColumnSettings(**settings), maths=maths).problems]
+    return [
+        problem.gold
+        for problem in dataset.load(str(path), ColumnSettings(**settings), Needs("maths" if maths else "text")).problems
+    ]
 
 
 @pytest.mark.parametrize(

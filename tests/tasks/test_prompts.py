@@ -1,9 +1,10 @@
 import pytest
 
+from curverl.grading.formats import INSTRUCTION
 from curverl.grading.registry import shared_grader
 from curverl.tasks.dataset import Dataset, Problem
 from curverl.tasks.dataset_task import DatasetTask
-from curverl.tasks.settings import INSTRUCTION, PromptSettings
+from curverl.tasks.settings import TaskSettings
 from curverl.tasks.tokenizing import fit_prompts
 from tests.support import tiny
 
@@ -11,7 +12,7 @@ CHAT = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Q"}]
 
 
 def task_of(problems, **settings):
-    return DatasetTask(Dataset("d", None, problems, {}), PromptSettings(**settings), shared_grader())
+    return DatasetTask(Dataset("d", None, problems, {}), TaskSettings(**settings), shared_grader())
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ def task_of(problems, **settings):
 )
 def test_a_prompt_is_wrapped_and_asked_once(problem, template, expected):
     assert (
-        "".join(task_of([problem], response_prefix="So").ask(problem, tiny.tokenizer(chat_template=template)))
+        "".join(task_of([problem], response_prefix="So").ask(problem, tiny.tokenizer(chat_template=template))[:2])
         == expected
     )
 

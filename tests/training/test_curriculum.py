@@ -80,3 +80,10 @@ def test_saved_state_goes_on_exactly(drawing):
     for (prompts, preview), (again, repeated) in zip(play(one, 6, 6), play(other, 6, 6), strict=True):
         assert np.array_equal(prompts, again)
         assert np.array_equal(preview.advantages, repeated.advantages)
+
+
+@pytest.mark.parametrize("drawing", [{}, {"prompt_sampling": True}, {"curriculum_steps": 50, "ease": RATES}])
+def test_tasks_are_drawn_by_their_weights_whatever_their_sizes(drawing):
+    drawn = np.concatenate([p for p, _ in play(Drawing(Estimator(), [(30, 3), (70, 1)], **drawing), 40)])
+    assert (drawn < 30).mean() == pytest.approx(0.75, abs=0.04 if drawing else 0)
+    assert drawing or sorted(drawn[drawn >= 30][:70]) == list(range(30, 100))

@@ -61,17 +61,32 @@ class Estimator:
         self._reference = REFERENCES[self.rule.reference or "histogram"](self.window)
         self._binarize = binarize
 
-    def step(self, rewards: Numbers, groups: GroupIds | None = None, *, mask: Numbers | None = None) -> Any:
+    def step(
+        self,
+        rewards: Numbers,
+        groups: GroupIds | None = None,
+        *,
+        mask: Numbers | None = None,
+        shaping: Numbers | None = None,
+    ) -> Any:
         """The advantages, after which this step's rates enter the window.
 
         `rewards` is flat with one id a row in `groups`, or of shape (prompts, rollouts). A row whose `mask` is
-        False gets 0 and counts in neither its group's rate nor its size.
+        False gets 0 and counts in neither its group's rate nor its size. `shaping` has the shape of `rewards`, and
+        is added to them after the rates and weights are settled: A = w (t - mean t), with t = r + shaping.
         """
-        return self.advance(rewards, groups, mask=mask).advantages
+        return self.advance(rewards, groups, mask=mask, shaping=shaping).advantages
 
-    def preview(self, rewards: Numbers, groups: GroupIds | None = None, *, mask: Numbers | None = None) -> Preview:
+    def preview(
+        self,
+        rewards: Numbers,
+        groups: GroupIds | None = None,
+        *,
+        mask: Numbers | None = None,
+        shaping: Numbers | None = None,
+    ) -> Preview:
         """What `step` would do, leaving the window as it is."""
-        return self._preview(gather(rewards, groups, mask, self._binarize), rewards)
+        return self._preview(gather(rewards, groups, mask, self._binarize, shaping), rewards)
 
     def state_dict(self) -> Row:
         return {"version": len(MIGRATIONS) + 1, **self._identity(), "memory": self._reference.memory.state()}
@@ -99,10 +114,11 @@ class Estimator:
         groups: GroupIds | None = None,
         *,
         mask: Numbers | None = None,
+        shaping: Numbers | None = None,
         shares: Floats | None = None,
     ) -> Preview:
         """As `step`, returning all that `preview` does. `shares` says how much each group counts in the window."""
-        batch = gather(rewards, groups, mask, self._binarize)
+        batch = gather(rewards, groups, mask, self._binarize, shaping)
         preview, rates = self._preview(batch, rewards), batch.groups.inner_rates
         if shares is not None and len(rates):
             order, inner = rates.argsort(kind="stable"), (preview.rates > 0) & (preview.rates < 1)
@@ -112,7 +128,14 @@ class Estimator:
 
     def _preview(self, batch: Batch, rewards: Any) -> Preview:
         groups, weights = batch.groups, self._weights(batch.groups)
-        advantages: Any = weights[batch.group_of_row] * batch.centred
+        centred = batch.centred
+        if batch.shaping is not None:
+            is_shaped = np.bincount(batch.group_of_row.ravel(), batch.shaping.ravel() != 0, len(weights)) > 0
+            weights, centred = (
+                weights + self._stand_in_weights(groups, is_shaped & ~groups.useful),
+                centred + batch.shaping,
+            )
+        advantages: Any = weights[batch.group_of_row] * centred
         if self.rule.push and groups.useful.any():  # With no success in sight, the push would be noise alone.
             pushes = self.rule.push * (groups.rates == 0) / np.maximum(groups.sizes, 1)
             advantages -= pushes[batch.group_of_row] * batch.valid
@@ -134,6 +157,11 @@ class Estimator:
         """Refuse groups too small for the rule."""
         if rollouts < (needed := self.rule.min_rollouts):
             raise UserError(f"the rule {self.rule.name} needs at least {needed} rollouts a prompt, not {rollouts}")
+
+    def _stand_in_weights(self, groups: GroupStats, flat: Bools) -> Floats:
+        if self.rule.reference and not len(self._reference.memory.recall()[0]) and not len(groups.inner_rates):
+            return flat.astype(np.float64)
+        return self._weights(groups.with_stand_ins(flat))
 
     def _weights(self, groups: GroupStats) -> Floats:
         weights = np.zeros(len(groups.rates))

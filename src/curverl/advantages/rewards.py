@@ -26,6 +26,7 @@ class GroupStats:
     sizes: Ints
     stds: Floats
     useful: Bools  # its rewards differ, so it has a gradient
+    observed: Floats | None = None  # the step's real rates, where `rates` holds stand-ins
 
     @property
     def rollouts(self) -> int:
@@ -34,7 +35,14 @@ class GroupStats:
 
     @property
     def inner_rates(self) -> Floats:
-        return self.rates[(self.rates > 0) & (self.rates < 1)]
+        rates = self.rates if self.observed is None else self.observed
+        return rates[(rates > 0) & (rates < 1)]
+
+    def with_stand_ins(self, flat: Bools) -> "GroupStats":
+        """To weigh the `flat` groups alone: one that is all wrong or all right as if one rollout were not."""
+        sizes = np.maximum(self.sizes, 2)
+        rates = np.where(flat, np.clip(self.rates, 1 / sizes, (sizes - 1) / sizes), self.rates)
+        return GroupStats(rates, self.sizes, np.sqrt(rates * (1 - rates) * sizes / (sizes - 1)), flat, self.rates)
 
     @classmethod
     def of_rates(cls, rates: Floats, rollouts: int) -> "GroupStats":
@@ -50,6 +58,7 @@ class Batch:
     group_of_row: Ints
     valid: Bools
     centred: Floats  # r - p, in the rewards' shape; 0 where masked or where the group has no gradient
+    shaping: Floats | None = None  # s - mean s, likewise
 
 
 def bins(rates: Floats, rollouts: int) -> Ints:
@@ -68,7 +77,9 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "detach") and hasattr(value, "device")
 
 
-def gather(rewards: Numbers, groups: GroupIds | None, mask: Numbers | None, binarize: bool) -> Batch:
+def gather(
+    rewards: Numbers, groups: GroupIds | None, mask: Numbers | None, binarize: bool, shaping: Numbers | None = None
+) -> Batch:
     """The arguments of `Estimator.step`, checked."""
     values = _numbers(rewards, "rewards")
     valid = np.ones(values.shape, bool) if mask is None else _mask(mask, values.shape)
@@ -87,16 +98,28 @@ def gather(rewards: Numbers, groups: GroupIds | None, mask: Numbers | None, bina
 
     count = len(ids)
     sizes = np.bincount(kept_index, minlength=count)
-    rates = np.bincount(kept_index, kept, count) / np.maximum(sizes, 1)
-    # Compared with one of its members, since the mean of equal rewards can be off by a rounding.
-    member = np.zeros(count)
-    member[kept_index] = kept
-    useful = np.bincount(kept_index, kept != member[kept_index], count) > 0
-    deviations = (kept - rates[kept_index]) * useful[kept_index]
-    stds = np.sqrt(np.bincount(kept_index, deviations**2, count) / np.maximum(sizes - 1, 1))
-    centred = np.zeros(values.shape)
-    centred[valid] = deviations
-    return Batch(ids, GroupStats(rates, sizes, stds, useful), index.reshape(values.shape), valid, centred)
+
+    def centre(kept: Floats) -> tuple[Floats, Bools, Floats]:
+        """Each group's mean, whether its values differ, and each row's distance from that mean."""
+        means = np.bincount(kept_index, kept, count) / np.maximum(sizes, 1)
+        # Compared with one of its members, since the mean of equal values can be off by a rounding.
+        member, centred = np.zeros(count), np.zeros(values.shape)
+        member[kept_index] = kept
+        differs = np.bincount(kept_index, kept != member[kept_index], count) > 0
+        centred[valid] = (kept - means[kept_index]) * differs[kept_index]
+        return means, differs, centred
+
+    rates, useful, centred = centre(kept)
+    stds = np.sqrt(np.bincount(index, centred.ravel() ** 2, count) / np.maximum(sizes - 1, 1))
+    shaped = None if shaping is None else centre(_shaping(shaping, valid))[2]
+    return Batch(ids, GroupStats(rates, sizes, stds, useful), index.reshape(values.shape), valid, centred, shaped)
+
+
+def _shaping(shaping: Numbers, valid: Bools) -> Floats:
+    values = _numbers(shaping, "shaping")
+    if values.shape != valid.shape or not np.isfinite(values[valid]).all():
+        raise UserError(f"shaping must hold a finite number for each reward, in the shape {valid.shape}")
+    return values[valid]
 
 
 def _numbers(values: Any, name: str) -> Floats:
@@ -121,8 +144,8 @@ def _checked(values: Floats, valid: Bools, binarize: bool) -> Floats:
         row = int(np.flatnonzero(bad)[0])
         value = values.ravel()[row]
         fix = (
-            "rescale them. Only if every reward above 0 is a right answer, set binarize=True: "
-            "beside a format reward, that would count wrong answers as passes"
+            "rescale them, and give what is not correctness as shaping. Only if every reward above 0 is a right "
+            "answer, set binarize=True: beside a format reward, that would let wrong answers pass"
         )
         raise UserError(
             f"the reward in row {row} is {value:g}, but rewards must lie in [0, 1]; "

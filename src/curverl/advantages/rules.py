@@ -134,6 +134,7 @@ def curverl_plus(alpha: float = -0.5, push: float = 1.0) -> Rule:
         weights = distort(
             *fitted.fit(observed, np.ones(len(observed)), np.r_[groups.rates[groups.useful], observed], groups.rollouts)
         )
+        weights = np.nan_to_num(weights)  # A stand-in's rate may lie below all that were observed.
         return np.asarray(weights[: groups.useful.sum()] / weights.max())
 
     return Rule(weigh, reference="histogram", push=_number("push", push))

@@ -32,7 +32,9 @@ class Parser(argparse.ArgumentParser):
         for name, given in self.given.items():
             if dropped := [value for value in given if value != given[-1]]:
                 if name == "--data":
-                    self.error("--data takes one source here; to use several files, put them in one folder")
+                    self.error(
+                        "--data takes one source here; put several in one folder, or mix them as a recipe's [[tasks]]"
+                    )
                 log.warning(
                     "%s takes one value, so %s is used and not %s", name, *map(excerpt, (given[-1], dropped[0]))
                 )
@@ -42,7 +44,7 @@ class Parser(argparse.ArgumentParser):
         for name, field in settings.model_fields.items():
             if name in settings.sections():
                 self.add_settings(settings.sections()[name], f"{name}_")
-            elif name not in leave_out:
+            elif name not in (*leave_out, "tasks"):  # Tables have no flag.
                 self._add_field(prefix + name, field)
 
     def _add_field(self, name: str, field: FieldInfo) -> None:
@@ -51,7 +53,7 @@ class Parser(argparse.ArgumentParser):
         text = ((field.description or "") + shown).replace("%", "%%")
         options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
-            options = {"action": argparse.BooleanOptionalAction}
+            options = {"action": "store_true" if name.startswith("no_") else argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is dict:
             options = {"action": _Pairs, "metavar": "KEY=VALUE"}
         elif get_origin(field.annotation) is tuple:

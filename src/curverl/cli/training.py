@@ -36,7 +36,7 @@ def train(parser: Parser, arguments: list[str]) -> None:
 
     config = TrainConfig.load(values.pop("config"), **values)
     out = train(config)
-    if config.eval.data:
+    if config.evaluates:
         printing.figures({name: jsonl.read_json(out / name / "eval.json") for name in ("before", "after")})
     say(f"Model: {out / 'model'}\nReport: {out / 'report.html'}")
 

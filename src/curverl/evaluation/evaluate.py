@@ -2,17 +2,18 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from curverl import usercode
 from curverl.errors import UserError
 from curverl.evaluation.settings import EvalConfig
-from curverl.grading.registry import make_grader
 from curverl.jsonl import Row
 from curverl.models.settings import ModelSettings, located
+from curverl.objects import Objects
 from curverl.runs.eval_folder import EvalFolder
 from curverl.runs.run import Run
 from curverl.tasks.settings import PromptSettings
@@ -26,17 +27,32 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # A model from a run folder is asked and graded as it was in training, unless told otherwise.
-_INHERITED = (*PromptSettings.model_fields, "max_new_tokens")
+_INHERITED = (*PromptSettings.model_fields, "answer_format", "max_new_tokens")
 
 
 def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: object) -> Row:
     """Do what `curverl eval` does, and return what it writes to `eval.json`.
 
-    `config` is an `EvalConfig`, a mapping or a recipe's path. `settings` override it.
+    `config` is an `EvalConfig`, a mapping or a recipe's path. `settings` override it. As in `train`, the data, the
+    grader and the model may be Python objects.
     """
-    config = EvalConfig.load(config, **settings)
-    if not config.data:
-        raise UserError("--data is required, as a flag or as `data` in the recipe")
+    objects = Objects()
+    config, settings, extras = objects.take(config, settings)
+    with usercode.providing(objects), ExitStack() as stack:
+        loaded = EvalConfig.load(config, **settings)
+        if "model" in extras:
+            from curverl.models.given import save_given
+
+            save_given(
+                extras["model"], extras.get("tokenizer"), copy := Path(stack.enter_context(TemporaryDirectory()))
+            )
+            loaded = loaded.model_copy(update={"model": str(copy)})
+        return _evaluate(loaded, stack)
+
+
+def _evaluate(config: EvalConfig, graders: ExitStack) -> Row:
+    if not (config.data or config.tasks):
+        raise UserError("--data is required, as a flag or as `data` or [[tasks]] in the recipe")
     folder, weights, step = EvalFolder(Path(config.out)), located(config.model), None
     folder.check_free("evaluation")
     config = config.model_copy(update={"model": weights})
@@ -44,6 +60,8 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
         path, step = run.newest_model()
         weights, trained = str(path), run.config()
         inherited = {key: trained[key] for key in _INHERITED if key in trained}
+        if trained.get("tasks") and not config.tasks:
+            log.warning("%s was trained on [[tasks]]; only a recipe's own tables ask and grade as they did", run.path)
         if not usercode.is_reference(used := trained.get("grader", "math")):
             inherited["grader"] = used
         elif "grader" in config.model_fields_set:
@@ -53,21 +71,21 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
         config = EvalConfig.load(inherited | config.model_dump(exclude_unset=True))
 
     from curverl.distributed import init_world
-    from curverl.evaluation.evaluator import Evaluator, load_benchmarks
+    from curverl.evaluation.benchmarks import load_benchmarks
+    from curverl.evaluation.evaluator import Evaluator
     from curverl.models import hardware
     from curverl.models.loading import load_tokenizer
 
-    with closing(make_grader(config)) as grader:
-        benchmarks = load_benchmarks(config, config.part(PromptSettings), grader)
-        device = hardware.choose_device(config.device)
-        tokenizer, context = load_tokenizer(weights, config.trust_remote_code)
-        with init_world(device) as world:
-            asked = config.precision if config.precision != "auto" else folder.config().get("precision", "auto")
-            precision = world.on_main(lambda: hardware.choose_precision(asked, device))
-            evaluator = Evaluator.prepare(
-                config.model_copy(update={"precision": precision}), benchmarks, tokenizer, context
-            )
-            return evaluator.run(folder, step, cache(lambda: frozen_engine(weights, evaluator, tokenizer)), world)
+    benchmarks = load_benchmarks(config, graders)
+    device = hardware.choose_device(config.device)
+    tokenizer, context = load_tokenizer(weights, config.trust_remote_code)
+    with init_world(device) as world:
+        asked = config.precision if config.precision != "auto" else folder.config().get("precision", "auto")
+        precision = world.on_main(lambda: hardware.choose_precision(asked, device))
+        evaluator = Evaluator.prepare(
+            config.model_copy(update={"precision": precision}), benchmarks, tokenizer, context
+        )
+        return evaluator.run(folder, step, cache(lambda: frozen_engine(weights, evaluator, tokenizer)), world)
 
 
 def frozen_engine(weights: str, evaluator: "Evaluator", tokenizer: "PreTrainedTokenizerBase") -> "RolloutEngine":

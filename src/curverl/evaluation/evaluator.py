@@ -10,12 +10,10 @@ from typing import TYPE_CHECKING
 
 from curverl import files, jsonl, usercode
 from curverl.distributed import World
-from curverl.errors import UserError
 from curverl.evaluation.samples import read_samples
-from curverl.evaluation.settings import EvalConfig, EvalPlan, ScoreSettings
+from curverl.evaluation.scoring import settings_by_benchmark, tally
+from curverl.evaluation.settings import EvalConfig, ScoreSettings
 from curverl.evaluation.store import refresh
-from curverl.evaluation.tallies import Scorer
-from curverl.grading.grader import Grader
 from curverl.jsonl import Row
 from curverl.models import limits
 from curverl.models.fingerprint import model_fingerprint
@@ -27,8 +25,7 @@ from curverl.runs.changes import Changes
 from curverl.runs.eval_folder import EvalFolder
 from curverl.stats.scores import summarise
 from curverl.tasks import dataset
-from curverl.tasks.dataset_task import DatasetTask
-from curverl.tasks.settings import ColumnSettings, PromptSettings
+from curverl.tasks.settings import TaskSettings
 from curverl.tasks.task import Prompt, Task
 from curverl.tasks.tokenizing import fit_prompts
 
@@ -38,27 +35,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _EVALUATION = 2  # Keeps these random numbers apart from training's.
-# What may differ when an evaluation goes on. The model, the grader and the data are compared by content.
+# What may differ when an evaluation goes on. The model and the tasks are compared apart.
 _FREE = {
-    "samples", "k", "majority", "out", "device", "sample_budget", "trust_remote_code", "grader_workers",
-    "grader_timeout", "grader_failures", "model", "grader", "data", *ColumnSettings.model_fields,
+    "samples", "k", "majority", "out", "device", "sample_budget", "trust_remote_code", "model", "tasks",
+    *TaskSettings.model_fields,
 }  # fmt: skip
-
-
-def load_benchmarks(
-    plan: EvalPlan, asking: PromptSettings, grader: Grader, flags: str = "--"
-) -> dict[str, DatasetTask]:
-    """By name. `flags` is what the plan's flags start with."""
-    custom = usercode.is_reference(grader.name)
-    benchmarks: dict[str, DatasetTask] = {}
-    for source in plan.data:
-        loaded = dataset.load(source, plan, usual_split="test", flags=flags, keep_rows=custom, maths=not custom)
-        if loaded.name in benchmarks:
-            raise UserError(
-                f"{flags}data: {source} and {benchmarks[loaded.name].source} are both named {loaded.name!r}; rename one"
-            )
-        benchmarks[loaded.name] = DatasetTask(loaded, asking, grader)
-    return benchmarks
 
 
 @dataclass(frozen=True)
@@ -77,7 +58,9 @@ class Evaluator:
         context: int | None,
     ) -> "Evaluator":
         known = [task.fingerprints() for task in benchmarks.values()]
-        fingerprints = {key: " ".join(sorted({own[key] for own in known})) for key in known[0]}
+        fingerprints = {
+            key: " ".join(sorted({own[key] for own in known if key in own})) for own in known for key in own
+        }
         fitted = {
             name: fit_prompts(task, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens)
             for name, task in benchmarks.items()
@@ -135,10 +118,10 @@ class Evaluator:
         """Check that the stored samples are of this evaluation, and say which they are."""
         data = {name: dataset.fingerprint(task.problems) for name, task in self.benchmarks.items()}
         regrade = bool(folder.samples_files()) and self._check(folder, step, data)
-        done = refresh(folder, self.benchmarks, self.prompts, regrade)
+        done = refresh(folder, self.benchmarks, self.prompts, self.config.max_new_tokens or 0, regrade)
         dropped = {name: len(own.problems) - len(self.prompts[name]) for name, own in self.benchmarks.items()}
         folder.write_config(self.config.model_copy(update={"out": str(folder.path)}))
-        if "rows" in self.fingerprints:
+        if any(key.endswith("rows") for key in self.fingerprints):
             folder.write_data_rows(
                 {(name, str(p.id)): p.row for name, t in self.benchmarks.items() for p in t.problems}
             )
@@ -158,13 +141,18 @@ class Evaluator:
             if changes.is_read_otherwise(stored.get(name), own, config, "test", config.instruction):
                 stored[name] = data[name]
         changes.settings({"data": stored}, {"data": data})
-        changes.rows(", ".join(config.data))
-        is_edited = changes.is_edited("grader", before.grader, config.grader)
+        changes.rows(", ".join(task.source for task in self.benchmarks.values()))
+        tasks, tasks_before = config.task_settings(), before.task_settings()
+        edited = changes.tasks(tasks_before, tasks, is_training=False)
         changes.refuse()
-        if is_edited:
-            log.warning("--grader %s has changed, so the samples in %s are graded again", config.grader, folder.path)
-        has_other_deadline = (config.grader_timeout or 0) != (before.grader_timeout or 0)
-        return is_edited or has_other_deadline or not folder.fact("fingerprints")
+        for grader in edited:
+            log.warning("--grader %s has changed, so the samples in %s are graded again", grader, folder.path)
+        # An object may depend on anything, and another deadline changes which answers run out of time.
+        is_unsure = any(
+            usercode.is_object(now.grader) or now.grader_timeout != then.grader_timeout
+            for now, then in zip(tasks, tasks_before, strict=True)
+        )
+        return bool(edited) or is_unsure or not folder.fact("fingerprints")
 
     def _draw(self, file: Path, name: str, wanted: list[tuple[int, int]], engine: RolloutEngine) -> None:
         config, indices = self.config, defaultdict[int, list[int]](list)
@@ -186,13 +174,9 @@ class Evaluator:
 
     def _score(self, folder: EvalFolder) -> Row:
         config = self.config
-        settings = ScoreSettings(grader_failures=config.grader_failures)
-        scorer = Scorer(None, settings, needs_box=config.grader == "math")
-        for sample in read_samples(folder.samples_files()):
-            if sample.row["sample"] < config.samples:
-                scorer.add(sample)
-        tallies = scorer.finish()
+        samples = (s for s in read_samples(folder.samples_files()) if s.row["sample"] < config.samples)
+        tallies, failures = tally(samples, settings_by_benchmark([folder], ScoreSettings(stored_rewards=True)))
         summary = summarise(tallies, config.k, config.majority)
-        folder.note(grader_failures=scorer.failures.total())
+        folder.note(grader_failures=failures)
         folder.write_scores(tallies, summary)
         return summary

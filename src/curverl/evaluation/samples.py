@@ -40,7 +40,9 @@ class Sample(NamedTuple):
         return str(self.row.get(key)).lower() in ("true", "1")
 
 
-def read_samples(files: Sequence[Path], columns: SampleColumns | None = None) -> Iterator[Sample]:
+def read_samples(
+    files: Sequence[Path], columns: SampleColumns | None = None, needs_gold: bool = True
+) -> Iterator[Sample]:
     """A row holds one completion or a list of them. Its benchmark is its `benchmark`, or else its file's name."""
     columns = columns or SampleColumns()
     wanted = {what: (given,) if (given := getattr(columns, f"{what}_column")) else _USUAL[what] for what in _USUAL}
@@ -53,8 +55,10 @@ def read_samples(files: Sequence[Path], columns: SampleColumns | None = None) ->
                 row = formats.migrated("evaluation", "samples", row)
             elif not all(map(_is_plain, row)):
                 row = row | {column_key(key): value for key, value in row.items()}
-            chosen = chosen or _choose(row, wanted, where)
-            cells = {what: _cell(row, name, where) if name else number for what, name in chosen.items()}
+            chosen = chosen or _choose(row, wanted, where, needs_gold)
+            cells = {
+                what: _cell(row, name, where) if name else {"id": number}.get(what) for what, name in chosen.items()
+            }
             if not isinstance(cells["id"], str | int | float) or cells["id"] == "":
                 raise UserError(f"{where}: {chosen['id']} must be text or a number, not {excerpt(cells['id'])}")
             problem = str(row.get("benchmark") or file.stem), _identity(cells["id"]), cells["gold"]
@@ -72,14 +76,14 @@ def _is_header(wanted: dict[str, tuple[str, ...]], cells: Sequence[str]) -> bool
     return not any(keys.isdisjoint(map(column_key, wanted[what])) for what in ("gold", "completion"))
 
 
-def _choose(row: Row, wanted: dict[str, tuple[str, ...]], where: str) -> dict[str, str | None]:
+def _choose(row: Row, wanted: dict[str, tuple[str, ...]], where: str, needs_gold: bool) -> dict[str, str | None]:
     """The columns, from a file's first row. A row with a list of completions is one problem, and needs no id."""
 
     def first(names: Sequence[str]) -> str | None:
         return next((name for name in names if name in row or lookup(row, name) is not None), None)
 
     chosen = {what: first(names) for what, names in wanted.items()}
-    needed = set(wanted)
+    needed = set(wanted) - (set() if needs_gold or wanted["gold"] is not _USUAL["gold"] else {"gold"})
     if wanted["id"] is _USUAL["id"] and isinstance(lookup(row, chosen["completion"] or ""), list):
         chosen["id"] = first([name for name in wanted["id"] if name.endswith(("id", "idx"))])
         needed.remove("id")

@@ -2,8 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 
@@ -12,12 +12,14 @@ from curverl.errors import UserError, excerpt
 from curverl.evaluation.samples import Sample, read_samples
 from curverl.evaluation.settings import ScoreSettings
 from curverl.evaluation.tallies import Scorer
-from curverl.grading.registry import make_grader
+from curverl.grading.registry import GRADERS, make_grader
 from curverl.jsonl import Row
 from curverl.runs.eval_folder import SAMPLE_KEYS, EvalFolder
-from curverl.stats.scores import summarise
+from curverl.stats.scores import Tally, summarise
 
 log = logging.getLogger(__name__)
+
+_OUR_KEYS = {"benchmark", "tokens"}
 
 
 def score(paths: Sequence[Path], settings: ScoreSettings) -> Row:
@@ -30,34 +32,69 @@ def score(paths: Sequence[Path], settings: ScoreSettings) -> Row:
             log.warning("%s is unfinished, and short samples end first; run its eval command again", folder.path)
     if len({folder.manifest()["fingerprints"].get("model") for folder in folders} - {None}) > 1:
         log.warning("These evaluations are of different models, so their mean is that of no model")
-    stored = _stored_settings(folders, settings)
-    settings = ScoreSettings.load(stored | settings.model_dump(exclude_unset=True))
-    with nullcontext() if settings.stored_rewards else closing(make_grader(settings)) as grader:
-        scorer = Scorer(grader, settings, needs_box=settings.grader == "math")
-        samples = _once_each(read_samples(files, settings))
-        for sample in _with_data_rows(samples) if grader and "row" in grader.reads else samples:
-            scorer.add(sample)
-        tallies = scorer.finish()
+    kind = GRADERS.get(settings.grader)
+    samples = read_samples(
+        files, settings, needs_gold=not settings.stored_rewards and bool(kind and kind.gold != "none")
+    )
+    tallies, _ = tally(_once_each(samples), settings_by_benchmark(folders, settings))
     if not tallies:
         raise UserError(f"{paths[0]} holds no samples; each line needs problem_id, gold and completion")
     return summarise(tallies, settings.k, settings.majority)
 
 
-def _stored_settings(folders: Sequence[EvalFolder], given: ScoreSettings) -> Row:
+def settings_by_benchmark(folders: Sequence[EvalFolder], given: ScoreSettings) -> Callable[[str], ScoreSettings]:
     """An evaluation is scored as it was graded, unless a flag says otherwise. A folder never names code to run."""
-    stored: Row = {}
-    for key in {"grader", "grader_failures", "raw_gold"} - given.model_fields_set:
-        values = {config[key]: folder for folder in folders if key in (config := folder.config())}
-        if (
-            key == "grader"
-            and not given.stored_rewards
-            and (len(values) > 1 or any(map(usercode.is_reference, values)))
-        ):
-            graded = " and ".join(f"{folder.path} was graded by {name}" for name, folder in values.items())
+    configs, flags = {folder: folder.config() for folder in folders}, given.model_dump(exclude_unset=True)
+    keys = {"grader", "answer_format", "grader_failures", "raw_gold"} - flags.keys()
+
+    @cache
+    def settings_of(benchmark: str) -> ScoreSettings:
+        stored: dict[EvalFolder, Row] = {}
+        for folder, config in configs.items():
+            if benchmark in folder.manifest().get("data", {}):
+                table: Row = next((table for table in config.get("tasks", ()) if table.get("name") == benchmark), {})
+                stored[folder] = {key: value for key, value in (config | table).items() if key in keys}
+        first = next(iter(stored.values()), {})
+        is_unlike = any(
+            own.get(key) != first.get(key) for own in stored.values() for key in ("grader", "answer_format")
+        )
+        if not given.stored_rewards and (is_unlike or usercode.is_reference(first.get("grader"))):
+            graded = " and ".join(f"{folder.path} was graded by {own.get('grader')}" for folder, own in stored.items())
             raise UserError(f"{graded}; name a grader with --grader, or keep the verdicts with --stored-rewards")
-        if len(values) == 1:
-            stored[key] = next(iter(values))
-    return stored
+        return ScoreSettings.load(first | flags)
+
+    return settings_of
+
+
+def tally(samples: Iterable[Sample], settings_of: Callable[[str], ScoreSettings]) -> tuple[dict[str, list[Tally]], int]:
+    """Each benchmark's tallies, and the number of samples on which grading failed."""
+    rows_beside = cache(lambda folder: EvalFolder(folder).data_rows())
+    scorers: dict[str, Scorer] = {}  # by their settings
+    with ExitStack() as graders:
+
+        @cache
+        def scorer_of(benchmark: str) -> Scorer:
+            settings = settings_of(benchmark)
+            if (key := settings.model_dump_json()) not in scorers:
+                grader = None if settings.stored_rewards else graders.enter_context(closing(make_grader(settings)))
+                scorers[key] = Scorer(grader, settings)
+            return scorers[key]
+
+        for sample in samples:
+            scorer = scorer_of(sample.benchmark)
+            needs_row = scorer.grader is not None and "row" in scorer.grader.reads
+            # A line that `eval` did not write is itself the data's row.
+            if (needs_row or scorer.settings.grader == "choice") and SAMPLE_KEYS >= sample.row.keys() >= _OUR_KEYS:
+                row = rows_beside(sample.file.parent).get((sample.benchmark, sample.problem_id))
+                if row is None and needs_row:
+                    raise UserError(
+                        f"{sample.where}: --grader reads `row`, and the data's rows are not stored beside these "
+                        "samples; run eval with this grader, or keep the verdicts with --stored-rewards"
+                    )
+                sample = sample._replace(data_row=row)
+            scorer.add(sample)
+        tallies = {name: own for scorer in scorers.values() for name, own in scorer.finish().items()}
+    return dict(sorted(tallies.items())), sum(scorer.failures.total() for scorer in scorers.values())
 
 
 def _once_each(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -79,18 +116,3 @@ def _once_each(samples: Iterable[Sample]) -> Iterator[Sample]:
         yield sample
     if doubt:
         log.warning("%s. They are pooled, which is right only if they are distinct samples of one model", doubt)
-
-
-def _with_data_rows(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """A grader's `row` is the data's, as in `eval`. A line that `eval` did not write is itself that row."""
-    rows_beside = cache(lambda folder: EvalFolder(folder).data_rows())
-    for sample in samples:
-        if not SAMPLE_KEYS >= sample.row.keys() >= {"benchmark", "tokens"}:
-            yield sample
-        elif (row := rows_beside(sample.file.parent).get((sample.benchmark, sample.problem_id))) is None:
-            raise UserError(
-                f"{sample.where}: --grader reads `row`, and the data's rows are not stored beside these samples; "
-                "run eval with this grader, or keep the verdicts with --stored-rewards"
-            )
-        else:
-            yield sample._replace(data_row=row)

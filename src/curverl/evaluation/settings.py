@@ -6,7 +6,7 @@ from curverl.grading.settings import GraderSettings
 from curverl.models.settings import ModelSettings
 from curverl.rollouts.settings import SamplingSettings
 from curverl.settings import Counts, Names, Settings, Source
-from curverl.tasks.settings import ColumnSettings, PromptSettings
+from curverl.tasks.settings import ColumnSettings, MixtureSettings, PromptSettings
 
 
 class FigureSettings(Settings):
@@ -54,7 +54,7 @@ class EvalPlan(ColumnSettings, SamplingSettings, FigureSettings):
         return self
 
 
-class EvalConfig(GraderSettings, PromptSettings, EvalPlan, ModelSettings):
+class EvalConfig(MixtureSettings, GraderSettings, PromptSettings, EvalPlan, ModelSettings):
     """The settings of `curverl eval`."""
 
     out: Source

@@ -12,7 +12,7 @@ from curverl.evaluation.samples import Sample, read_samples
 from curverl.grading.grader import Verdict
 from curverl.rollouts.graded import verdict_columns
 from curverl.runs.eval_folder import EvalFolder
-from curverl.tasks.task import Prompt, Task
+from curverl.tasks.task import Prompt, Response, Task
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,11 @@ _AT_ONCE = 256
 
 
 def refresh(
-    folder: EvalFolder, tasks: Mapping[str, Task], prompts: Mapping[str, Sequence[Prompt]], regrade: bool
+    folder: EvalFolder,
+    tasks: Mapping[str, Task],
+    prompts: Mapping[str, Sequence[Prompt]],
+    max_tokens: int,
+    regrade: bool,
 ) -> dict[tuple[str, str], set[int]]:
     """Returns the numbers of each (benchmark, problem)'s samples.
 
@@ -44,6 +48,9 @@ def refresh(
             else:
                 yield sample, None
 
+    def response(sample: Sample) -> Response:
+        return Response(sample.completion, sample.says("truncated"), (), sample.row.get("tokens", 0), max_tokens)
+
     def is_stale(sample: Sample) -> bool:
         return regrade or sample.row.get("reward") is None
 
@@ -60,9 +67,7 @@ def refresh(
             partial.touch()
         wanted = ((sample, prompt) for sample, prompt in stored() if prompt)
         while batch := list(islice(wanted, _AT_ONCE)):
-            verdicts = [
-                is_stale(s) and tasks[s.benchmark].grade(p, s.completion, s.says("truncated")) for s, p in batch
-            ]
+            verdicts = [is_stale(s) and tasks[s.benchmark].grade(p, response(s)) for s, p in batch]
             for (sample, prompt), verdict in zip(batch, verdicts, strict=True):
                 row = sample.row
                 if verdict:

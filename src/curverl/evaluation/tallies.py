@@ -6,23 +6,22 @@ from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import cast
 
-from curverl import usercode
 from curverl.errors import UserError, excerpt
 from curverl.evaluation.samples import Sample
 from curverl.evaluation.settings import ScoreSettings
-from curverl.grading.boxes import after_thought, last_box
+from curverl.evaluation.votes import Votes
+from curverl.grading.formats import BOXED
 from curverl.grading.golds import alternatives
 from curverl.grading.grader import Grader, Submission, Verdict, unit_reward
 from curverl.grading.math.grader import MathGrader
-from curverl.grading.registry import shared_grader
-from curverl.jsonl import Row
+from curverl.grading.registry import RunsCode, kind_of, takes_gold, unshaped
 from curverl.stats.scores import Tally
 
 log = logging.getLogger(__name__)
 
 _IN_FLIGHT = 2048
+_PROBLEM = ("problem", "question", "prompt")
 
 
 @dataclass(slots=True)
@@ -36,12 +35,15 @@ class _Problem:
 class Scorer:
     """`add` each sample, then `finish`. A sample is correct if its reward is 1."""
 
-    def __init__(self, grader: Grader | None, settings: ScoreSettings, needs_box: bool) -> None:
-        """Without a grader, stored rewards count. Without `needs_box`, a sample with no box votes with all its text."""
-        self.grader, self.settings, self.needs_box = grader, settings, needs_box
-        self.grades_boxes, self.is_users = isinstance(grader, MathGrader), usercode.is_reference(settings.grader)
-        self.maths = cast(MathGrader, grader if self.grades_boxes else shared_grader("math"))
-        self.needs_gold = grader is not None and not (settings.raw_gold and self.is_users)
+    def __init__(self, grader: Grader | None, settings: ScoreSettings) -> None:
+        """Without a grader, stored rewards count."""
+        self.grader, self.settings, self.votes = grader, settings, Votes(settings, grader)
+        self.may_be_raw = kind_of(settings.grader).gold != "maths"
+        self.needs_gold = grader is not None and takes_gold(grader) and not (settings.raw_gold and self.may_be_raw)
+        self.checker = inner if grader and isinstance(inner := unshaped(grader), RunsCode) else None
+        if self.checker:
+            self.checker.start()
+        self.shaping = defaultdict[str, list[float]](list)
         self.problems: dict[tuple[str, str], _Problem] = {}
         self.pending: deque[tuple[_Problem, str, int, Future[Verdict]]] = deque()
         self.asked: dict[bytes, Future[Verdict]] = {}
@@ -49,36 +51,43 @@ class Scorer:
         self.failures = Counter[str]()
 
     def add(self, sample: Sample) -> None:
-        problem, text = self._problem(sample), after_thought(sample.completion, sample.says("thought_opened"))
+        problem, answer = self._problem(sample), self.votes.answer(sample)
         self.samples += 1
-        answer = last_box(text) or ""
-        if not (self.needs_box or answer):
-            answer = text.strip()
-            answer = answer if len(answer) <= 200 else f"\\text{{{hashlib.sha256(ascii(answer).encode()).hexdigest()}}}"
         if self.grader is None:
             self._count(problem, answer, 1, _stored(sample))
-        elif self.grades_boxes:
+        elif isinstance(self.grader, MathGrader):  # It needs the answer alone, so each distinct one is graded once.
             problem.counts[answer] += 1
         else:
             self._await(problem, answer, 1, self._ask(self.grader, sample))
 
     def _ask(self, grader: Grader, sample: Sample) -> Future[Verdict]:
         """Once for samples that are the same in all that the grader reads."""
-        extras: Row = {"problem": str(sample.row.get("problem", "")), "truncated": sample.says("truncated")}
-        extras["row"] = sample.data_row or sample.row
-        read = sample.completion, sample.gold, [extras[name] for name in grader.reads]
+        row, tokens = sample.data_row or sample.row, sample.row.get("tokens")
+        text = next((row[key] for row in (sample.row, row) for key in _PROBLEM if key in row), "")
+        chat = text if isinstance(text, list) and text and isinstance(text[-1], dict) else None
+        submission = Submission(
+            sample.completion, sample.gold, str(chat[-1].get("content") if chat else text), row,
+            sample.says("truncated"), sample.says("thought_opened"), chat,
+            tokens=tokens if isinstance(tokens, int) else 0,
+        )  # fmt: skip
+        read = submission.fields(("thought_opened", *grader.reads))
         if (key := hashlib.sha256(ascii(read).encode()).digest()) not in self.asked:
             if len(self.asked) > 64 * _IN_FLIGHT:
                 self.asked.clear()
-            self.asked[key] = grader.submit(Submission(sample.completion, sample.gold, **extras))
+            self.asked[key] = grader.submit(submission)
         return self.asked[key]
 
     def _problem(self, sample: Sample) -> _Problem:
         problem = self.problems.get((sample.benchmark, sample.problem_id))
         if problem is None:
             if self.needs_gold and not alternatives(sample.gold):
-                raw = ", or give --raw-gold" * self.is_users
+                raw = ", or give --raw-gold" * self.may_be_raw
                 raise UserError(f"{sample.where}: the gold is empty; fill it in, or remove this problem's samples{raw}")
+            try:
+                if self.checker:
+                    self.checker.check_row(sample.data_row or sample.row)
+            except ValueError as error:
+                raise UserError(f"{sample.where}: {error}") from None
             problem = self.problems[sample.benchmark, sample.problem_id] = _Problem(sample.gold, sample.where)
         elif problem.gold != sample.gold and (
             self.settings.raw_gold or alternatives(problem.gold) != alternatives(sample.gold)
@@ -100,6 +109,8 @@ class Scorer:
 
     def _count(self, problem: _Problem, answer: str, count: int, verdict: Verdict) -> None:
         self.timeouts += count * verdict.timed_out
+        for name, value in (verdict.shaping or {}).items():
+            self.shaping[name] += [] if value is None else [value]
         if verdict.failure:
             self.failures[f"{problem.where}, {verdict.failure}"] += count
         if verdict.reward is None:
@@ -112,14 +123,14 @@ class Scorer:
 
     def finish(self) -> dict[str, list[Tally]]:
         """Each benchmark's tallies."""
-        if self.grades_boxes:
+        if isinstance(self.grader, MathGrader):
             for problem in self.problems.values():
                 golds, counts, problem.counts = alternatives(problem.gold), problem.counts, Counter()
                 for answer, count in counts.items():
-                    self._await(problem, answer, count, self.maths.submit_answer(answer, golds))
+                    self._await(problem, answer, count, self.grader.submit_answer(answer, golds))
         self._settle(0)
         self._warn()
-        keys = self._candidate_keys()
+        keys = self.votes.candidates(answer for problem in self.problems.values() for answer in problem.counts)
         benchmarks: dict[str, list[Tally]] = defaultdict(list)
         for (benchmark, problem_id), problem in sorted(self.problems.items()):
             if not problem.counts:
@@ -148,27 +159,22 @@ class Scorer:
                 fate,
                 example,
             )
-        unboxed = sum(problem.counts[""] for problem in self.problems.values())
-        if self.needs_box and 2 * unboxed > self.samples:
+        missing, form = sum(problem.counts[""] for problem in self.problems.values()), self.votes.form
+        if form and form.marker and 2 * missing > self.samples:
             log.warning(
-                "%d of the %d samples have no answer in \\boxed{}. The math grader counts them as wrong; "
-                "--grader math-verify needs no box", unboxed, self.samples,
+                "%d of the %d samples have no answer in %s, and count as wrong. Check --answer-format%s",
+                missing, self.samples, form.marker, "; --grader math-verify needs no box" * (form == BOXED),
             )  # fmt: skip
-
-    def _candidate_keys(self) -> dict[str, str]:
-        answers = list({answer for problem in self.problems.values() for answer in problem.counts if answer})
-        keys = {"": ""}
-        for start in range(0, len(answers), _IN_FLIGHT):
-            asked = {answer: self.maths.candidate(answer) for answer in answers[start : start + _IN_FLIGHT]}
-            keys |= {answer: key.result() for answer, key in asked.items()}
-        return keys
+        for name, values in self.shaping.items():
+            log.info("shaping/%s: mean %.4g, which no score counts", name, sum(values) / max(len(values), 1))
 
 
 def _stored(sample: Sample) -> Verdict:
     reward = sample.row.get("reward", "")
     if reward is None:
         return Verdict(None, failure=sample.row.get("failure") or "no reward")
+    shaping = stored if isinstance(stored := sample.row.get("shaping"), dict) else None
     with suppress(TypeError, ValueError, OverflowError):
         if (unit := unit_reward(float(reward))) is not None:
-            return Verdict(unit, sample.says("timed_out"), sample.row.get("failure") or None)
+            return Verdict(unit, sample.says("timed_out"), sample.row.get("failure") or None, shaping)
     raise UserError(f"{sample.where}: --stored-rewards needs a reward in [0, 1], not {excerpt(reward)}")

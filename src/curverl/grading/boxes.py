@@ -34,8 +34,3 @@ def after_thought(completion: str, opened: bool = False) -> str:
     """What follows the last closed thought, or "" inside an unfinished one. `opened` says that the prompt began one."""
     _, closed, rest = completion.rpartition(CLOSE_THOUGHT)
     return "" if OPEN_THOUGHT in rest or (opened and not closed) else rest
-
-
-def boxed_answer(completion: str, thought_opened: bool = False) -> str | None:
-    """The answer that `math` grades."""
-    return last_box(after_thought(completion, thought_opened))

@@ -1,6 +1,7 @@
 """The Grader seam: a completion in, a verdict out."""
 
 import logging
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
@@ -24,6 +25,18 @@ class Submission:
     row: Row | None = None
     truncated: bool = False
     thought_opened: bool = False  # The prompt ends inside a thought.
+    chat: list[dict[str, str]] | None = None
+    token_ids: Sequence[int] = ()  # empty for a stored sample
+    tokens: int = 0
+    max_tokens: int = 4096
+    step: int = 0  # of training, from 1
+    steps: int = 0
+    correct: bool = False  # for shaping terms
+
+    def fields(self, reads: Collection[str]) -> Row:
+        """The completion, the gold, and those of the others that are read."""
+        values = {name: getattr(self, name) for name in ("completion", "gold", *reads) if name in self.__slots__}
+        return values | {"row": self.row or {}} if "row" in values else values
 
     def __post_init__(self) -> None:
         if len(self.completion) > MAX_COMPLETION_CHARACTERS:
@@ -34,6 +47,8 @@ class Verdict(NamedTuple):
     reward: float | None  # None if a user's grader failed, which is not a wrong answer
     timed_out: bool = False
     failure: str | None = None  # why grading failed
+    shaping: dict[str, float | None] | None = None  # each term's own value, or None where it has none
+    shaping_sum: float = 0.0  # weighted
 
 
 class Grader(Protocol):
@@ -47,7 +62,7 @@ class Grader(Protocol):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """Which of a submission's `problem`, `row` and `truncated` it looks at."""
+        """The fields of a submission that it looks at, beside the completion and the gold."""
         ...
 
     def submit(self, submission: Submission) -> Future[Verdict]:
@@ -55,6 +70,22 @@ class Grader(Protocol):
         ...
 
     def close(self) -> None: ...
+
+
+class Deferred(Future[T]):
+    """A result that is worked out from other futures', by whoever first asks for it."""
+
+    def __init__(self, is_ready: Callable[[], bool], work: Callable[[], T]) -> None:
+        super().__init__()
+        self._is_ready, self._work = is_ready, work
+
+    def done(self) -> bool:
+        return super().done() or self._is_ready()
+
+    def result(self, timeout: float | None = None) -> T:
+        if not super().done():
+            self.set_result(self._work())
+        return super().result()
 
 
 def finished(value: T) -> Future[T]:

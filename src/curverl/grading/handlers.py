@@ -1,14 +1,8 @@
-"""What a worker runs for the paper's grader and for a user's own."""
+"""What a worker runs for the paper's grader."""
 
-import inspect
 import logging
-import math
 
-from curverl import usercode
-from curverl.errors import UserError, excerpt
 from curverl.grading.worker import Handler, limit_memory
-
-_EXTRAS = ("problem", "row", "truncated")
 
 
 def math_verify() -> Handler:
@@ -37,24 +31,3 @@ def math_verify() -> Handler:
         return False
 
     return handle
-
-
-class UsersFunction:
-    """Calls a user's `function(completion, gold)`. `reads` holds the extras that it names."""
-
-    def __init__(self, spec: str) -> None:
-        self._function = usercode.load(spec)
-        try:
-            signature = inspect.signature(self._function)
-            self.reads = tuple(name for name in _EXTRAS if name in signature.parameters)
-            signature.bind("", "", **dict.fromkeys(self.reads))
-        except TypeError:
-            raise UserError(
-                f"--grader {spec} must be a function(completion, gold), which may also name {', '.join(_EXTRAS)}"
-            ) from None
-
-    def __call__(self, completion: str, gold: object, extras: dict[str, object]) -> float:
-        result = self._function(completion, gold, **extras)
-        if not hasattr(result, "__float__") or math.isnan(result):
-            raise UserError(f"it returned {excerpt(result)}, which is not a number")
-        return float(result)

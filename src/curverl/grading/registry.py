@@ -2,22 +2,78 @@
 
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from curverl.errors import UserError
-from curverl.grading.external import FunctionGrader, MathVerifyGrader
+from curverl.grading.formats import BOXED, FORMATS, AnswerFormat
+from curverl.grading.functions import FunctionGrader
 from curverl.grading.grader import Grader, Submission
 from curverl.grading.math.grader import MathGrader
+from curverl.grading.math_verify import MathVerifyGrader
 from curverl.grading.pool import Workers
 from curverl.grading.settings import GraderSettings
+from curverl.grading.shaping import Shaped
+from curverl.grading.text import ChoiceGrader, ExactGrader
+from curverl.jsonl import Row
 
-GRADERS: dict[str, Callable[[Workers], Grader]] = {"math": MathGrader, "math-verify": MathVerifyGrader}
+Gold = Literal["maths", "text", "choice", "none"]  # how a grader's golds are read
+
+
+class Kind(NamedTuple):
+    make: Callable[[GraderSettings, Workers], Grader]
+    gold: Gold
+    form: AnswerFormat | None  # its default; None if it takes the whole completion
+
+
+def _form(settings: GraderSettings) -> AnswerFormat:
+    return answer_format(settings) or BOXED
+
+
+GRADERS = {
+    "math": Kind(lambda s, workers: MathGrader(workers, _form(s)), "maths", BOXED),
+    "math-verify": Kind(lambda s, workers: MathVerifyGrader(workers, answer_format(s)), "maths", None),
+    "exact": Kind(lambda s, _: ExactGrader(_form(s), getattr(s, "raw_gold", False)), "text", FORMATS["whole"]),
+    "choice": Kind(lambda s, _: ChoiceGrader(_form(s)), "choice", FORMATS["line"]),
+}
+_USERS = Kind(lambda s, workers: FunctionGrader(s.grader, workers), "text", None)
+
+
+@runtime_checkable
+class RunsCode(Protocol):
+    """A grader that has needs of the machine and of each row."""
+
+    def start(self) -> None: ...
+
+    def check_row(self, row: Row) -> None: ...
+
+
+def kind_of(grader: str) -> Kind:
+    return GRADERS.get(grader, _USERS)
+
+
+def answer_format(settings: GraderSettings) -> AnswerFormat | None:
+    """Where the answer stands, or None for a grader that takes the whole completion and was given no format."""
+    form = FORMATS[settings.answer_format] if settings.answer_format else kind_of(settings.grader).form
+    if form and settings.grader == "choice":
+        return form._replace(instruction=f"The answer is the letter of one choice. {form.instruction}")
+    return form
+
+
+def unshaped(grader: Grader) -> Grader:
+    return grader.grader if isinstance(grader, Shaped) else grader
+
+
+def takes_gold(grader: Grader) -> bool:
+    """Whether it cannot do without one. To tell, a user's function is loaded."""
+    return (grader.name in GRADERS and GRADERS[grader.name].gold != "none") or "gold" in grader.reads
 
 
 def make_grader(settings: GraderSettings, waits: bool = False) -> Grader:
-    """The grader that the settings name; close it after use. With `waits` it grades in the caller's thread."""
-    make = GRADERS.get(settings.grader) or partial(FunctionGrader, settings.grader)
-    return make(Workers(settings.grader_workers, settings.grader_timeout, waits))
+    """The grader that the settings name, with its shaping; close it after use. With `waits` it starts no thread."""
+    workers = Workers(settings.grader_workers, settings.grader_timeout, waits)
+    grader = kind_of(settings.grader).make(settings, workers)
+    return Shaped(grader, settings.terms, _form(settings), workers) if settings.shaping else grader
 
 
 @cache

@@ -1,26 +1,75 @@
-from typing import Literal
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from curverl import usercode
 from curverl.settings import Settings
 
 OnFailure = Literal["leave-out", "zero"]
 
+READY_GRADERS = ("math", "math-verify", "exact", "choice", "code", "gym")
+READY_TERMS = ("format", "length")
+
+
+class Term(NamedTuple):
+    name: str
+    spec: str
+    weight: float
+
+    @classmethod
+    def of(cls, text: str) -> "Term":
+        spec, _, weight = text.rpartition("=")
+        return cls(usercode.name_of(spec), usercode.absolute(spec.strip()), float(weight))
+
 
 class GraderSettings(Settings):
     grader: str = "math"
-    """math (the last box), math-verify (the paper's reward) or FILE.py:FUNCTION."""
+    """What says whether an answer is right: math, math-verify, exact, choice, code, gym or FILE.py:FUNCTION."""
+    answer_format: Literal["boxed", "tags", "hashes", "line", "whole"] | None = None
+    """Where the answer stands: boxed, tags, hashes, line or whole. Default: the grader's own."""
+    shaping: tuple[str, ...] = ()
+    """A term that ranks a group's responses: format=WEIGHT, length=WEIGHT or FILE.py:NAME=WEIGHT. May be repeated."""
     grader_timeout: float | None = Field(None, gt=0, le=86_400)
-    """Seconds for one answer. Default: 5 for math, otherwise 30."""
+    """Seconds for one answer. Default: the grader's own."""
     grader_workers: int | None = Field(None, ge=1, le=1024)
     """Grading processes. Default: one a core, up to 8."""
     grader_failures: OnFailure = "zero"
     """What becomes of a sample on which your grader raises, hangs or returns no number."""
+    no_sandbox: bool = False
+    """Where no sandbox can be had, run the model's code without one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gym_grades_its_own(cls, values: Any) -> Any:
+        data = values.get("data") if isinstance(values, dict) and "grader" not in values else None
+        sources = [
+            part for text in (data if isinstance(data, list | tuple) else [data]) for part in str(text).split(",")
+        ]
+        return values | {"grader": "gym"} if sources and all(s.strip().startswith("gym:") for s in sources) else values
 
     @field_validator("grader")
     @classmethod
     def _known(cls, grader: str) -> str:
-        if grader not in ("math", "math-verify") and not usercode.is_reference(grader):
-            raise ValueError("expected math, math-verify or FILE.py:FUNCTION")
+        if grader not in READY_GRADERS and not usercode.is_reference(grader):
+            raise ValueError(f"expected {', '.join(READY_GRADERS)} or FILE.py:FUNCTION")
         return usercode.absolute(grader)
+
+    @field_validator("shaping", mode="before")
+    @classmethod
+    def _weighted_terms(cls, given: Any) -> tuple[str, ...]:
+        texts = [f"{k}={v}" for k, v in given.items()] if isinstance(given, Mapping) else given
+        try:
+            terms = [Term.of(text) for text in ([texts] if isinstance(texts, str) else texts)]
+        except (ValueError, TypeError, AttributeError):
+            terms = [Term("", "", 0)]
+        if not all((t.spec in READY_TERMS or usercode.is_reference(t.spec)) and math.isfinite(t.weight) for t in terms):
+            raise ValueError("expected format=WEIGHT, length=WEIGHT or FILE.py:NAME=WEIGHT")
+        if len({term.name for term in terms}) < len(terms):
+            raise ValueError("expected each term to have a name of its own")
+        return tuple(f"{term.spec}={term.weight}" for term in terms)
+
+    @property
+    def terms(self) -> list[Term]:
+        return [Term.of(text) for text in self.shaping]

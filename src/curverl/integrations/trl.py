@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
-from curverl import files, usercode
+from curverl import files
 from curverl.advantages.calculus import Function
 from curverl.advantages.estimator import Estimator, Preview
 from curverl.advantages.rules import Rule
@@ -18,7 +18,7 @@ from curverl.advantages.summary import scalars, summarise
 from curverl.errors import UserError
 from curverl.grading.golds import alternatives
 from curverl.grading.grader import Submission
-from curverl.grading.registry import make_grader
+from curverl.grading.registry import kind_of, make_grader, takes_gold
 from curverl.grading.settings import GraderSettings
 from curverl.integrations.checkpoint import STATE_FILE, restore
 from curverl.jsonl import Row
@@ -30,24 +30,43 @@ log = logging.getLogger(__name__)
 _GOLD_COLUMNS = ("gold", "answer", "ground_truth", "reward_model", "solution")
 _NOT_COLUMNS = ("completion_ids", "environments")
 _SEVERAL_REWARDS = (
-    "several rewards are added up, so let reward_weights add up to 1. "
+    "several rewards are added up, so give correctness=FUNCTION to make the rest shaping, or let reward_weights add up "
+    "to 1. "
     "binarize=True is wrong with a format reward, since a wrong answer in the right format would pass"
 )
 
 
 class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
-    """`GRPOTrainer` with our advantages. `rule`, `window` and the rule's options are those of `Estimator`."""
+    """`GRPOTrainer` with our advantages. `rule`, `window` and the rule's options are those of `Estimator`.
 
-    def __init__(self, *args: Any, rule: str | Rule | Function = "curverl", window: int = 10, **kwargs: Any) -> None:
+    `correctness` is the one of `reward_funcs` that says whether an answer is right, or its name or place. The others
+    are then shaping. Without it, the weighted sum of all is taken for correctness.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        rule: str | Rule | Function = "curverl",
+        window: int = 10,
+        correctness: object = None,
+        **kwargs: Any,
+    ) -> None:
         signature = inspect.signature(GRPOTrainer.__init__)
         options = {name: kwargs.pop(name) for name in list(kwargs) if name not in signature.parameters}
         self.estimator = Estimator(rule, window, **options)
         if config := signature.bind(self, *args, **kwargs).arguments.get("args"):
             _check(config, rule, self.estimator)
         super().__init__(*args, **kwargs)
-        if options.get("binarize") and len(self.reward_funcs) > 1:
+        self._correctness = None if correctness is None else self._place_of(correctness)
+        if options.get("binarize") and len(self.reward_funcs) > 1 and correctness is None:
             log.warning("curverl: %s", _SEVERAL_REWARDS)
         self._window_before = self.estimator.state_dict()
+
+    def _place_of(self, correctness: object) -> int:
+        for known in self.reward_funcs, self.reward_func_names, range(len(self.reward_funcs)):
+            if correctness in known and self.reward_weights[place := list(known).index(correctness)] > 0:
+                return place
+        raise UserError(f"correctness must be one of {', '.join(self.reward_func_names)}, and have a weight above 0")
 
     def _calculate_rewards(self, *args: object, **kwargs: object) -> torch.Tensor:
         rewards: torch.Tensor = super()._calculate_rewards(*args, **kwargs)
@@ -73,13 +92,20 @@ class CurveRLTrainer(GRPOTrainer):  # type: ignore[misc]
         size = self.num_generations if is_training else self.num_generations_eval
         scored = ~self._all_rewards.isnan().all(1).view(-1, size)
         rewards = (self._all_rewards * self.reward_weights.to(self._all_rewards)).nansum(1).view(-1, size)
+        shaping = None
+        if self._correctness is not None:
+            correct = self._all_rewards[:, self._correctness].view(-1, size)
+            # In units of the correctness reward, so that the weights keep their proportions.
+            terms = self._all_rewards * (self.reward_weights / self.reward_weights[self._correctness]).to(correct)
+            terms[:, self._correctness] = 0
+            rewards, scored, shaping = correct, ~correct.isnan(), terms.nansum(1).view(-1, size)
         try:
             if not is_training:
-                return self.estimator.preview(rewards, mask=scored)
+                return self.estimator.preview(rewards, mask=scored, shaping=shaping)
             self._window_before = self.estimator.state_dict()
-            return self.estimator.advance(rewards, mask=scored)
+            return self.estimator.advance(rewards, mask=scored, shaping=shaping)
         except UserError as error:
-            if len(self.reward_funcs) == 1 or "[0, 1]" not in str(error):
+            if len(self.reward_funcs) == 1 or shaping is not None or "[0, 1]" not in str(error):
                 raise
             raise UserError(f"{str(error).partition(';')[0]}; {_SEVERAL_REWARDS}") from None
 
@@ -113,19 +139,20 @@ def _check(config: GRPOConfig, rule: str | Rule | Function, estimator: Estimator
 def make_reward(gold_column: str | None = None, grader: str = "math") -> Callable[..., list[float | None]]:
     """A TRL reward function. A row with no gold, or on which a user's grader fails, gets None."""
     judge = make_grader(GraderSettings.load(grader=grader))
-    judge.reads  # noqa: B018  A function that cannot work is reported now.
+    needs_gold = takes_gold(judge)
 
     def curverl_reward(
         completions: list[str | list[Row]], prompts: list[str | list[Row]] | None = None, **columns: Any
     ) -> list[float | None]:
         wanted = [gold_column] if gold_column else _GOLD_COLUMNS
         rows = {name: cells for name, cells in columns.items() if isinstance(cells, list) and name not in _NOT_COLUMNS}
-        if (column := next((name for name in wanted if name in rows), None)) is None:
+        if (column := next((name for name in wanted if name in rows), None)) is None and needs_gold:
             raise UserError(
                 f"the data set has no column {' or '.join(wanted)}, but {', '.join(rows) or 'none'}; "
                 "use make_reward(gold_column=...)"
             )
-        golds = [cell["ground_truth"] for cell in rows[column]] if column == "reward_model" else rows[column]
+        golds: list[Any] = rows[column] if column else [None] * len(completions)
+        golds = [cell["ground_truth"] for cell in golds] if column == "reward_model" else golds
         problems = [_last_text(prompt, "user") for prompt in prompts or [""] * len(golds)]
         asked = [
             judge.submit(
@@ -143,7 +170,9 @@ def make_reward(gold_column: str | None = None, grader: str = "math") -> Callabl
             log.warning(
                 "The grader failed on %d completions, which are left out. With the gold %r, %s", len(failed), *failed[0]
             )
-        has_gold = (lambda gold: gold not in (None, "")) if usercode.is_reference(grader) else alternatives
+        has_gold = (
+            alternatives if kind_of(grader).gold == "maths" else lambda gold: gold not in (None, "") or not needs_gold
+        )
         return [verdict.reward if has_gold(gold) else None for gold, verdict in zip(golds, verdicts, strict=True)]
 
     return curverl_reward

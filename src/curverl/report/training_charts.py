@@ -19,6 +19,10 @@ _SERIES = {
     "entropy": ("Entropy", "Of a sampled token's distribution, in nats."),
     "grad_norm": ("Gradient norm", "Before clipping."),
 }
+_NAMED = {
+    "shaping/": ("Shaping", "The term's mean, before its weight."),
+    "tasks/": ("Reward", "The mean over this task's responses."),
+}
 _MOST_POINTS = 400
 _MOST_RUNS_PICTURED = 6
 
@@ -60,6 +64,11 @@ def training_charts(runs: Sequence[Trained]) -> Iterator[Chart]:
 
     for key, (title, caption) in _SERIES.items():
         yield draw(key.replace("_", "-"), title, caption, partial(series, key), 2.5)
+    logged = sorted({key for run in runs for row in run.metrics for key in row if key.startswith(tuple(_NAMED))})
+    for number, key in enumerate(logged, 1):
+        kind, _, name = key.removesuffix("/reward").partition("/")
+        title, caption = _NAMED[kind + "/"]
+        yield draw(f"{kind}-{number}", f"{title}: {name}", caption, partial(series, key), 2.5)
     if any(len(run.evaluations) > 2 for run in runs):
         yield draw("evaluations", "Evaluations", "On the evaluation problems.", evaluations, 2.5)
 

@@ -1,7 +1,7 @@
 """Whether a command goes on with what a folder was started with. Models, code and data are known by content."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from curverl import usercode
@@ -9,7 +9,7 @@ from curverl.errors import UserError, excerpt
 from curverl.runs.folder import Folder
 from curverl.settings import flag
 from curverl.tasks import dataset, v1
-from curverl.tasks.settings import ColumnSettings
+from curverl.tasks.settings import ColumnSettings, PromptSettings, TaskSettings
 from curverl.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,19 @@ class Changes:
             self.settings({key: before}, {key: now})
         return stored is not None
 
+    def tasks(self, before: Sequence[TaskSettings], now: Sequence[TaskSettings], is_training: bool) -> list[str]:
+        """How each task is asked and graded. Returns the graders and shaping terms that were edited."""
+        names = [[task.name or "--data" for task in tasks] for tasks in (before, now)]
+        if names[0] != names[1]:
+            self.settings({"[[tasks]]": names[0]}, {"[[tasks]]": names[1]})
+            return []
+        edited = []
+        for old, new in zip(before, now, strict=True):
+            self.settings(*(_decisive(task, is_training) for task in (old, new)))
+            code = [code_of(task, is_training) for task in (old, new)]
+            edited += [spec for key, spec in code[1].items() if self.is_edited(key, code[0].get(key, spec), spec)]
+        return edited
+
     def is_read_otherwise(
         self, stored: str | None, task: Task, settings: ColumnSettings, usual_split: str, instruction: str
     ) -> bool:
@@ -73,7 +86,7 @@ class Changes:
 
     def rows(self, sources: str) -> None:
         """What counts in the data beside problems and golds."""
-        both = {"rows", "difficulties"} & self._stored.keys() & self._now.keys()
+        both = [key for key in self._stored.keys() & self._now.keys() if key.endswith(("rows", "difficulties"))]
         if any(self._stored[key] != self._now[key] for key in both):
             self._lines.append(f"--data {sources} has changed in a column that is read")
 
@@ -84,6 +97,19 @@ class Changes:
                 f"{self._folder.path} was started with other settings:\n{lines}"
                 "Restore them to go on, or give another --out."
             )
+
+
+def _decisive(task: TaskSettings, is_training: bool) -> dict[str, object]:
+    values = task.model_dump(mode="json", include={*PromptSettings.model_fields, "answer_format"})
+    if is_training:
+        values |= {"weight": task.weight, "shaping": {term.name: term.weight for term in task.terms}}
+    return {task.label(key): value for key, value in values.items()}
+
+
+def code_of(task: TaskSettings, with_shaping: bool = True) -> dict[str, str]:
+    """Its settings that may name a user's code, under the keys of their fingerprints."""
+    terms = {f"shaping {term.name}": term.spec for term in task.terms if with_shaping}
+    return {task.label(key): spec for key, spec in ({"grader": task.grader} | terms).items()}
 
 
 def _shown(value: object) -> str:

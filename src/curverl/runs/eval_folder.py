@@ -16,7 +16,7 @@ from curverl.stats.scores import Benchmarks, Tally
 
 SAMPLE_KEYS = {
     "benchmark", "problem_id", "sample", "problem", "gold", "completion", "tokens", "truncated", "thought_opened",
-    "reward", "timed_out", "failure",
+    "reward", "timed_out", "failure", "shaping",
 }  # fmt: skip
 _AGAIN = "run the evaluation's command again"
 

@@ -51,6 +51,8 @@ class Run(Folder):
         for number, row in jsonl.read(file, growing=True) if file.exists() else ():
             rows.append(formats.migrated("run", name, row))
             formats.check(rows[-1], shape, f"{file}, line {number}", "repair or delete that line")
+            named = {key: value for key, value in rows[-1].items() if "/" in key}
+            formats.check(named, dict[str, float | None], f"{file}, line {number}", "repair or delete that line")
             if any(len(rows[-1].get(key, ())) != len(rows[0].get("weights", ())) for key in _BY_BIN):
                 raise UserError(f"{file}, line {number} is damaged (its bins differ); repair or delete that line")
         return rows

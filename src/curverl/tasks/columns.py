@@ -1,13 +1,15 @@
 """Which columns hold the problem and the gold, and what a row says in them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from curverl.errors import UserError, excerpt, suggest
+from curverl.grading import choices
 from curverl.grading.boxes import last_box
 from curverl.grading.golds import alternatives, is_prose, marked
+from curverl.grading.registry import Gold
 from curverl.jsonl import Row
 from curverl.tasks import chats
 from curverl.tasks.chats import Chat, Unusable, whole_text
@@ -16,11 +18,22 @@ from curverl.tasks.tables import column_key
 
 _PROBLEM = ("problem", "question", "prompt", "messages", "query", "input")
 _VERL_GOLD = "reward_model.ground_truth"
-_GOLD = (_VERL_GOLD, "gold", "final_answer", "answer", "ground_truth", "expected_answer", "target", "solution", "label")
+_GOLD = (
+    _VERL_GOLD, "gold", "final_answer", "answer", "ground_truth", "expected_answer", "target", "solution", "label",
+    "answerkey",
+)  # fmt: skip
 # Beside one of these, the question alone is only part of the problem.
 _CONTEXT = ("body", "context", "passage", "choices", "options")
 _FIELD = re.compile(r"\{([^{}]+)\}")
 _LONGEST_BARE_SOLUTION = 40
+
+
+class Needs(NamedTuple):
+    """What a grader needs of the data."""
+
+    gold: Gold = "maths"
+    takes_gold: Callable[[], bool] = lambda: True  # asked only where one is missing
+    check_row: Callable[[Row], None] | None = None  # raises `ValueError`
 
 
 def lookup(row: object, name: str) -> Any:
@@ -38,18 +51,18 @@ def lookup(row: object, name: str) -> Any:
 
 
 def could_be_header(settings: ColumnSettings, cells: Sequence[str]) -> bool:
-    golds = [settings.gold_column] if settings.gold_column else _GOLD
+    golds = [settings.gold_column] if settings.gold_column else (*_GOLD, "tests")
     return len(cells) > 1 and not set(map(column_key, cells)).isdisjoint(map(column_key, golds))
 
 
 @dataclass(frozen=True)
 class Columns:
     problem: str  # a column, or a template if there are `fields`
-    gold: str
+    gold: str  # "" if there is none
     fields: frozenset[str] = frozenset()
 
     @classmethod
-    def choose(cls, rows: Sequence[Row], settings: ColumnSettings, source: str, flags: str) -> "Columns":
+    def choose(cls, rows: Sequence[Row], settings: ColumnSettings, source: str, flags: str, needs: Needs) -> "Columns":
         """From the first rows. `flags` is what the column flags start with."""
         names = {column_key(name): name for row in rows for name in row}
         for row in rows:
@@ -67,7 +80,8 @@ class Columns:
             template = f" or {flags}prompt-template" if what == "problem" else ""
             raise UserError(f"{source}: found no {what} column. {found}; choose with {flags}{what}-column{template}")
 
-        gold = pick(settings.gold_column, _GOLD, "gold")
+        has_gold = settings.gold_column or not names.keys().isdisjoint(_GOLD) or needs.takes_gold()
+        gold = pick(settings.gold_column, _GOLD, "gold") if has_gold else ""
         if template := settings.prompt_template:
             fields = frozenset(field for field in _FIELD.findall(template) if column_key(field) in names)
             # A word in braces is a misspelt column, unless it is a LaTeX argument.
@@ -80,7 +94,10 @@ class Columns:
             return cls(template, gold, fields)
         problem = pick(settings.problem_column, ("prompt", *_PROBLEM) if _VERL_GOLD in names else _PROBLEM, "problem")
         beside = (*_CONTEXT, "instruction") if column_key(problem) == "input" else _CONTEXT
-        context = next((names[k] for k in beside if k in names and any(row.get(names[k]) for row in rows)), None)
+        shown = choices.COLUMNS if needs.gold == "choice" else ()
+        context = next(
+            (names[k] for k in beside if k not in shown and k in names and any(row.get(names[k]) for row in rows)), None
+        )
         if context and not settings.problem_column and _VERL_GOLD not in names:
             raise UserError(
                 f"{source}: the problem may be spread over several columns. {found}; choose with "

@@ -6,20 +6,23 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+from curverl import usercode
 from curverl.errors import UserError, excerpt
+from curverl.grading import choices
 from curverl.grading.boxes import last_box
 from curverl.grading.golds import alternatives, is_prose
 from curverl.jsonl import MAX_ROW_CHARACTERS, Row
 from curverl.tasks.chats import Chat, Unusable
-from curverl.tasks.columns import Columns, could_be_header
+from curverl.tasks.columns import Columns, Needs, could_be_header, lookup
+from curverl.tasks.given import read_given
 from curverl.tasks.settings import ColumnSettings
 from curverl.tasks.sources import is_pattern, read_source
-from curverl.tasks.tables import Rows, unpacked
+from curverl.tasks.tables import Rows, numbered, unpacked
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class Problem:
     chat: Chat | None = None
     row: Row | None = None
     prefill: str = ""  # a dropped closing assistant turn that held no answer
+    task: str = ""  # its name, in a mixture
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Dataset:
 
     @property
     def name(self) -> str:
+        if usercode.is_object(self.source) or self.source.startswith("gym:"):
+            return self.source.removeprefix(usercode.OBJECT)
         path = Path(self.source)
         if is_pattern(self.source):
             folder = next(parent for parent in path.absolute().parents if not is_pattern(str(parent)))
@@ -75,27 +81,38 @@ def fingerprint(problems: Sequence[Problem]) -> str:
 def load(
     source: str,
     settings: ColumnSettings,
+    needs: Needs | None = None,
     *,
-    maths: bool = True,
     usual_split: str = "train",
     flags: str = "--",
     keep_rows: bool = False,
 ) -> Dataset:
-    """The problems of a file, folder, pattern or name. `maths` is false for a user's grader.
+    """The problems of a file, folder, pattern or name. By default, as the maths grader needs them.
 
     `flags` is what the column flags start with, for messages. `keep_rows` fills each `Problem.row`.
     """
-    rows = read_source(source, settings.split, usual_split, partial(could_be_header, settings))
-    columns, rows = with_columns(rows, settings, source, flags)
-    dataset = Dataset(source, columns, [], defaultdict(list))
+    needs = needs or Needs()
+    if usercode.is_object(source):
+        rows = numbered(read_given(source, settings.split or usual_split))
+    else:
+        rows = read_source(source, settings.split, usual_split, partial(could_be_header, settings))
+    columns, rows = with_columns(rows, settings, source, flags, needs)
+    dataset, places = Dataset(source, columns, [], defaultdict(list)), []
     for number, (where, row) in enumerate(rows):
         try:
-            (text, chat, closing), gold = columns.read_problem(row), columns.read_gold(row, maths, settings.raw_gold)
+            (text, chat, closing), gold = columns.read_problem(row), _gold(row, columns, needs, settings.raw_gold)
         except Unusable as reason:
             dataset.skipped[str(reason)].append(where)
             continue
         if len(text) > MAX_ROW_CHARACTERS:
             raise UserError(f"{source}, {where}: over the limit of {MAX_ROW_CHARACTERS:,} characters a row")
+        try:
+            if needs.check_row:
+                needs.check_row(row)
+        except ValueError as error:
+            raise UserError(f"{source}, {where}: {error}") from None
+        if needs.gold == "choice":
+            places.append((where, choices.of_row(row)))
         prefill = closing if closing and not _answers(closing, gold) else ""
         dataset.problems.append(Problem(number, text, gold, chat, row if keep_rows else None, prefill))
         if len(dataset.problems) == settings.limit:
@@ -107,17 +124,42 @@ def load(
         )
     for line in dataset.skipped_lines():
         log.warning("%s: skipped %s", source, line)
-    if maths:
+    if needs.gold == "choice":
+        _add_choices(dataset, places, is_shown=not columns.fields.isdisjoint(choices.COLUMNS))
+    if needs.gold == "maths":
         _warn_of_prose(dataset, flags)
     return dataset
 
 
-def with_columns(rows: Rows, settings: ColumnSettings, source: str, flags: str) -> tuple[Columns, Rows]:
+def with_columns(rows: Rows, settings: ColumnSettings, source: str, flags: str, needs: Needs) -> tuple[Columns, Rows]:
     """The columns to read, and the rows that are not blank."""
     rows = ((where, row) for where, row in rows if any(cell not in (None, "") for cell in row.values()))
     if not (top := list(islice(rows, _ROWS_TO_CHOOSE_BY))):
         raise UserError(f"{source} has no rows; it needs a problem and its answer in each")
-    return Columns.choose([row for _, row in top], settings, source, flags), chain(top, rows)
+    return Columns.choose([row for _, row in top], settings, source, flags, needs), chain(top, rows)
+
+
+def _gold(row: Row, columns: Columns, needs: Needs, is_raw: bool) -> object:
+    try:
+        if needs.gold == "choice" and lookup(row, columns.gold) == "":
+            raise Unusable("no gold")
+        return columns.read_gold(row, needs.gold == "maths", is_raw or needs.gold == "choice")
+    except Unusable:
+        if needs.takes_gold():
+            raise
+        return None
+
+
+def _add_choices(dataset: Dataset, places: list[tuple[str, choices.Choices]], is_shown: bool) -> None:
+    """Each gold becomes a letter, and the lettered choices follow the problem, unless a template shows them."""
+    try:
+        letters = choices.gold_letters([problem.gold for problem in dataset.problems], [own for _, own in places])
+    except choices.Unreadable as error:
+        raise UserError(f"{dataset.source}, {places[error.place][0]}: {error}") from None
+    for number, (problem, letter, (_, own)) in enumerate(zip(dataset.problems, letters, places, strict=True)):
+        text = f"{problem.text}\n\n{choices.listed(own)}" if own and not is_shown else problem.text
+        chat = problem.chat and [*problem.chat[:-1], problem.chat[-1] | {"content": text}]
+        dataset.problems[number] = replace(problem, text=text, chat=chat, gold=letter)
 
 
 def _answers(turn: str, gold: object) -> bool:

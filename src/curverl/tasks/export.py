@@ -11,19 +11,21 @@ from curverl.files import replacing
 from curverl.grading.golds import alternatives
 from curverl.tasks.chats import Unusable, is_templated
 from curverl.tasks.dataset import Dataset, Problem
+from curverl.tasks.dataset_task import DatasetTask
 from curverl.tasks.prompts import messages
-from curverl.tasks.settings import ColumnSettings, PromptSettings
+from curverl.tasks.settings import TaskSettings
 from curverl.tasks.sources import files_of
 
 log = logging.getLogger(__name__)
 
 
-def write_verl(dataset: Dataset, columns: ColumnSettings, settings: PromptSettings, path: Path) -> None:
-    """`dataset` is one loaded with `columns`, and with its rows kept."""
+def write_verl(task: DatasetTask, path: Path) -> None:
+    """`task` is one loaded with its rows kept."""
     import pyarrow
     import pyarrow.parquet
 
-    read = [file.resolve() for file in files_of(dataset.source, columns.split, "train")]
+    dataset, settings = task.dataset, task.settings
+    read = [file.resolve() for file in files_of(dataset.source, settings.split, "train")]
     if path.suffix != ".parquet" or path.resolve() in read:
         raise UserError(f"--to-verl {path}: name a .parquet file other than one being read")
     if settings.response_prefix or settings.chat_options:
@@ -34,10 +36,10 @@ def write_verl(dataset: Dataset, columns: ColumnSettings, settings: PromptSettin
     rows = [
         {
             "data_source": name,
-            "prompt": messages(problem, settings),
+            "prompt": messages(problem, settings, task.form),
             "ability": "math",
             "reward_model": {"style": "rule", "ground_truth": gold},
-            "extra_info": {"index": problem.id, "curverl": _for_users_grader(dataset, problem, columns.raw_gold)},
+            "extra_info": {"index": problem.id, "curverl": _for_users_grader(dataset, problem, settings)},
         }
         for problem, gold in zip(dataset.problems, _of_one_type([p.gold for p in dataset.problems]), strict=True)
     ]
@@ -52,9 +54,10 @@ def _of_one_type(golds: list[Any]) -> list[str] | list[list[str]]:
     return golds if all(isinstance(gold, str) for gold in golds) else [list(alternatives(gold)) for gold in golds]
 
 
-def _for_users_grader(dataset: Dataset, problem: Problem, raw: bool) -> str:
+def _for_users_grader(dataset: Dataset, problem: Problem, settings: TaskSettings) -> str:
     """What `train` would hand it, whichever grader the file is written for. As JSON, since rows differ in shape."""
     gold = problem.gold
     with suppress(Unusable):
-        gold = dataset.columns.read_gold(problem.row or {}, maths=False, raw=raw)
+        if settings.grader != "choice":
+            gold = dataset.columns.read_gold(problem.row or {}, maths=False, raw=settings.raw_gold)
     return json.dumps({"gold": gold, "row": problem.row, "problem": problem.text}, default=str)

@@ -5,9 +5,10 @@ import re
 from typing import TYPE_CHECKING, Literal
 
 from curverl.errors import UserError, describe, excerpt
+from curverl.grading.formats import BOXED, INSTRUCTION, AnswerFormat
 from curverl.tasks.chats import Chat, is_templated
 from curverl.tasks.dataset import Dataset, Problem
-from curverl.tasks.settings import INSTRUCTION, PromptSettings
+from curverl.tasks.settings import PromptSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,28 +24,37 @@ def _is_ready(problem: Problem) -> bool:
     return not problem.chat and is_templated(problem.text)
 
 
-def _instruction(problem: Problem, settings: PromptSettings) -> str:
-    """The line to add, if any. A chat is taken to be complete, so it gets only a line other than the default."""
+def _instruction(problem: Problem, settings: PromptSettings, form: AnswerFormat = BOXED) -> str:
+    """The line to add, if any. A chat is taken to be complete, unless the line or the format is the user's choice."""
     line, text = settings.instruction, problem.text
+    if line == INSTRUCTION:
+        line = form.instruction
+        if problem.chat and (form == BOXED or any(form.marker in turn["content"] for turn in problem.chat)):
+            return ""
     is_asked = line in text or ("\\boxed" in line and "\\boxed" in text)
-    return "" if is_asked or _is_ready(problem) or (problem.chat and line == INSTRUCTION) else line
+    return "" if is_asked or _is_ready(problem) else line
 
 
-def messages(problem: Problem, settings: PromptSettings) -> Chat:
+def messages(problem: Problem, settings: PromptSettings, form: AnswerFormat = BOXED) -> Chat:
     """The chat that is put to the model, with its instruction and system prompt."""
     chat = problem.chat or [{"role": "user", "content": problem.text}]
-    if line := _instruction(problem, settings):
+    if line := _instruction(problem, settings, form):
         chat = [*chat[:-1], chat[-1] | {"content": f"{problem.text}\n{line}"}]
     if settings.system_prompt and chat[0]["role"] != "system":
         return [{"role": "system", "content": settings.system_prompt}, *chat]
     return chat
 
 
-def render(problem: Problem, settings: PromptSettings, tokenizer: "PreTrainedTokenizerBase | None" = None) -> str:
+def render(
+    problem: Problem,
+    settings: PromptSettings,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    form: AnswerFormat = BOXED,
+) -> str:
     """The prompt's text, up to any response prefix."""
     if _is_ready(problem):
         return problem.text
-    chat = messages(problem, settings)
+    chat = messages(problem, settings, form)
     if tokenizer is None or not tokenizer.chat_template:
         return "".join(message["content"] + "\n" for message in chat)
     try:
@@ -56,7 +66,7 @@ def render(problem: Problem, settings: PromptSettings, tokenizer: "PreTrainedTok
     return str(text)
 
 
-def warn_of_format(dataset: Dataset, settings: PromptSettings, grader: str) -> None:
+def warn_of_format(dataset: Dataset, settings: PromptSettings, grader: str, form: AnswerFormat = BOXED) -> None:
     """Warn of prompts that do not ask for what `grader` looks for, or are not put as their file may mean them."""
 
     def warn(problems: list[Problem], fault: str) -> None:
@@ -77,9 +87,19 @@ def warn_of_format(dataset: Dataset, settings: PromptSettings, grader: str) -> N
             f"end with an assistant turn, which is dropped. To start each response with {excerpt(cut[0].prefill)}, "
             "give it as --response-prefix",
         )
-    if grader == "math" and not _BOX.search(prefix):
+    if form.marker not in (BOXED.marker, "") and form.marker not in prefix and settings.instruction != INSTRUCTION:
+        asked = (messages(problem, settings, form) for problem in dataset.problems)
+        warn(
+            [
+                p
+                for p, chat in zip(dataset.problems, asked, strict=True)
+                if not any(form.marker in t["content"] for t in chat)
+            ],
+            f"do not mention {form.marker}, which marks the answer. Say so in --instruction, or leave that flag out",
+        )
+    if grader == "math" and form == BOXED and not _BOX.search(prefix):
         forms = [(problem, _form_asked(problem, settings)) for problem in dataset.problems]
-        needs = f"the math grader gives 0 without \\boxed{{}}. Give {_ASK}, or another --grader"
+        needs = f"the math grader gives 0 without \\boxed{{}}. Give {_ASK}, or --answer-format"
         warn([problem for problem, form in forms if form == "none"], f"do not ask for a box, and {needs}")
         warn([problem for problem, form in forms if form == "other"], f"ask for another form of answer, but {needs}")
 

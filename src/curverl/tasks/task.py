@@ -13,10 +13,23 @@ if TYPE_CHECKING:
 
 
 class Question(NamedTuple):
-    """The model goes on from these two, joined. The second is also the start of the completion."""
+    """The model goes on from the text and the prefix, which is also the start of the completion."""
 
     text: str
     response_prefix: str = ""
+    stop: tuple[str, ...] | None = None  # in place of the run's
+
+
+class Response(NamedTuple):
+    """What there is to grade. The fields are those of a `Submission`."""
+
+    completion: str
+    truncated: bool
+    token_ids: Sequence[int]
+    tokens: int
+    max_tokens: int
+    step: int = 0
+    steps: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +38,7 @@ class Prompt:
     tokens: list[int]
     response_prefix: str = ""
     opens_thought: bool = False  # The chat template began a thought, which the completion must close.
+    stop: tuple[str, ...] | None = None
 
 
 class Task(Protocol):
@@ -38,7 +52,7 @@ class Task(Protocol):
 
     def ask(self, problem: Problem, tokenizer: "PreTrainedTokenizerBase | None") -> Question: ...
 
-    def grade(self, prompt: Prompt, completion: str, truncated: bool) -> Future[Verdict]: ...
+    def grade(self, prompt: Prompt, response: Response) -> Future[Verdict]: ...
 
     def fingerprints(self) -> dict[str, str]:
         """Of what decides rewards beside problems and golds: the `grader`, and the `rows` if it reads them."""

@@ -65,9 +65,9 @@ def fit_prompts(
     for start in range(0, len(problems), _BATCH):
         batch = problems[start : start + _BATCH]
         asked = [task.ask(problem, tokenizer) for problem in batch]
-        encoded = _encode(["".join(question) for question in asked], tokenizer)
+        encoded = _encode([question.text + question.response_prefix for question in asked], tokenizer)
         prompts += [
-            Prompt(problem, ids, question.response_prefix, question.text.rstrip().endswith(OPEN_THOUGHT))
+            Prompt(problem, ids, question.response_prefix, question.text.rstrip().endswith(OPEN_THOUGHT), question.stop)
             for problem, question, ids in zip(batch, asked, encoded, strict=True)
             if 0 < len(ids) <= limit
         ]

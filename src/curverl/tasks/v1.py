@@ -10,13 +10,14 @@ from typing import Any
 
 from curverl.errors import UserError
 from curverl.grading.boxes import last_box
+from curverl.grading.formats import INSTRUCTION
 from curverl.grading.golds import marked
 from curverl.jsonl import Row
 from curverl.tasks import arrow, dataset, sources, tables
 from curverl.tasks.chats import Unusable, is_templated, whole_text
-from curverl.tasks.columns import Columns, could_be_header, lookup
+from curverl.tasks.columns import Columns, Needs, could_be_header, lookup
 from curverl.tasks.dataset import Problem, with_columns
-from curverl.tasks.settings import INSTRUCTION, ColumnSettings
+from curverl.tasks.settings import ColumnSettings
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
@@ -24,9 +25,11 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 def fingerprint(source: str, settings: ColumnSettings, usual_split: str) -> str | None:
     """What that release stored for `source`, or None if it refused it."""
     with suppress(UserError):
-        columns, rows = with_columns(tables.numbered(_rows(source, settings, usual_split)), settings, source, "--")
+        columns, rows = with_columns(
+            tables.numbered(_rows(source, settings, usual_split)), settings, source, "--", Needs()
+        )
         knew_problem = settings.problem_column or tables.column_key(columns.problem) != "input"
-        if knew_problem and (settings.gold_column or tables.column_key(columns.gold) != "label"):
+        if knew_problem and (settings.gold_column or tables.column_key(columns.gold) not in ("label", "answerkey")):
             problems = list(islice(filter(None, (_problem(columns, row) for _, row in rows)), settings.limit))
             return dataset.fingerprint(problems) if problems else None
     return None

@@ -1,5 +1,6 @@
 """Putting a trainer together, with every check made before the first step. Each part gets its own settings."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
@@ -59,9 +60,12 @@ def assembled(
     with init_world(device) as world, world.entered_on_main(lambda: run.claimed("run")):
         config = world.on_main(lambda: resume.with_stored_choices(config, run, device))
         prompts, new_tokens = fit_prompts(task, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens)
+        tasks, sizes = config.task_settings(), Counter(prompt.problem.task for prompt in prompts)
+        for own in (own for own in tasks if not sizes[own.name]):
+            raise UserError(f"every prompt of the task {own.name} is too long; raise --max-prompt-tokens")
         if len(prompts) < config.prompts:
             raise UserError(
-                f"{config.data} has {len(prompts)} usable problems, fewer than a step's {config.prompts}; "
+                f"{task.source} has {len(prompts)} usable problems, fewer than a step's {config.prompts}; "
                 f"give --prompts {len(prompts)} or less"
             )
         precision = world.on_main(lambda: hardware.choose_precision(config.precision, device))
@@ -97,15 +101,17 @@ def assembled(
         checkpoints = Checkpoints(config.part(CheckpointSettings), model, run, network, optimiser, world, start, step)
         sampling = partial(memory.sampling, network, optimiser)
         grouping, params = config.part(GroupSettings), SamplingParams.of(config)
+        mixture = [(sizes[own.name], own.weight) for own in tasks]
+        on_failure = {own.name: own.grader_failures for own in tasks}
         counted_length = new_tokens if config.loss_norm == "constant" else None
-        why_idle = partial(why_no_gradient, max_new_tokens=new_tokens, needs_box=config.grader == "math")
+        why_idle = partial(why_no_gradient, max_new_tokens=new_tokens, tasks={own.name: own for own in tasks})
         names = config.tracker if world.is_main else ()
         with closing(Trackers(names, run.path, config.flat(), step + 1, run_id)) as trackers:
             yield Trainer(
                 config.part(StepSettings),
-                Curriculum(drawing, len(prompts), config.rollouts, config.seed, estimator.weights_at, ease, kernel),
+                Curriculum(drawing, mixture, config.rollouts, config.seed, estimator.weights_at, ease, kernel),
                 engine,
-                Collector(grouping, engine, task, prompts, params, config.seed, world),
+                Collector(grouping, engine, task, prompts, params, config.seed, world, config.steps, on_failure),
                 estimator,
                 Learner(passes, loss, config.temperature, world, counted_length, reference),
                 optimiser,

@@ -1,6 +1,6 @@
 """Which prompts a step draws, and how that choice changes their weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,40 +22,57 @@ class Curriculum:
     def __init__(
         self,
         settings: CurriculumSettings,
-        prompts: int,
+        tasks: Sequence[tuple[int, float]],
         rollouts: int,
         seed: int,
         weights_at: Callable[[Floats, int], Floats],
         ease: Floats | None = None,
         kernel: Kernel | None = None,
     ) -> None:
-        """`weights_at` is the estimator's. `ease` orders a curriculum, if remembered pass rates are not to."""
+        """`tasks` has each task's number of prompts, which lie end to end, and its weight in the mixture.
+
+        `weights_at` is the estimator's. `ease` orders a curriculum, if remembered pass rates are not to.
+        """
+        self._sizes, weights = (np.array(column) for column in zip(*tasks, strict=True))
+        self._weights, self._ends, prompts = weights / weights.sum(), self._sizes.cumsum(), int(self._sizes.sum())
         self.settings, self._weights_at, self._ease = settings, weights_at, ease
         self._prompts, self._rollouts, self._seed = prompts, rollouts, seed
         remembers = settings.prompt_sampling or settings.curriculum_steps or kernel
         self._evidence = Evidence(prompts, kernel) if remembers else None
-        self._drawn = self._steps = 0
+        self._drawn, self._steps = np.zeros(len(tasks), np.intp), 0
         self._chances: Floats | None = None
 
     def draw(self, count: int) -> Ints:
         """Places in the training set."""
-        start, self._drawn = self._drawn, self._drawn + count
+        before, start = self._drawn.copy(), int(self._drawn.sum())
+        for number in range(start, start + count):  # Each draw goes to the task that is furthest behind its weight.
+            self._drawn[np.argmax(self._weights * (number + 1) - self._drawn)] += 1
         if not (self.settings.prompt_sampling or self._steps < self.settings.curriculum_steps):
-            # The epochs lie end to end, so no prompt is left out at an epoch's end.
-            epochs, places = np.divmod(np.arange(start, start + count), self._prompts)
-            orders = [self._random(0, e).permutation(self._prompts)[places[epochs == e]] for e in np.unique(epochs)]
-            return np.concatenate(orders)
+            return np.concatenate([self._in_order(task, first) for task, first in enumerate(before.tolist())])
         if self._chances is None:
             self._chances = self._by_weight() if self.settings.prompt_sampling else self._easiest()
         random = self._random(1, start)
         order = random.permutation(self._prompts)
         return order[evenly_by_mass(self._chances[order], count, random.random())]
 
+    def _in_order(self, task: int, first: int) -> Ints:
+        """The epochs lie end to end, so no prompt is left out at an epoch's end."""
+        size = self._sizes[task]
+        epochs, places = np.divmod(np.arange(first, self._drawn[task]), size)
+        orders = [self._random(0, e, task).permutation(size)[places[epochs == e]] for e in np.unique(epochs)]
+        return np.asarray(np.concatenate([np.empty(0, np.intp), *orders]) + self._ends[task] - size)
+
+    def _mixed(self, values: Floats, chances_within: Callable[[Floats], Floats]) -> Floats:
+        """Every prompt's chance, with each task keeping its weight."""
+        parts = np.split(values, self._ends[:-1])
+        return np.concatenate([w * chances_within(part) for w, part in zip(self._weights, parts, strict=True)])
+
     def shares(self, prompts: Ints) -> Floats | None:
         """A prompt drawn k times as often counts 1 / k as much, in the gradient and in the window. None for all 1."""
         if not self.settings.prompt_sampling or self._chances is None:
             return None
-        return 1 / (self._prompts * self._chances[prompts])
+        tasks = np.searchsorted(self._ends, prompts, side="right")
+        return np.asarray(self._weights[tasks] / (self._sizes[tasks] * self._chances[prompts]))
 
     def advance(self, prompts: Ints, preview: Preview) -> Preview:
         """Remember the step's pass rates, and return its weights and advantages corrected for the drawing."""
@@ -82,25 +99,33 @@ class Curriculum:
         for passes in range(1, size):  # the beta-binomial's recurrence
             chance *= (size - passes + 1) / passes * (a + passes - 1) / (b + size - passes)
             expected += chance * weights[passes]
-        floor = self.settings.prompt_floor if expected.any() else 1.0
-        return np.asarray((1 - floor) * expected / (expected.sum() or 1) + floor / self._prompts)
+
+        def within(own: Floats) -> Floats:
+            floor = self.settings.prompt_floor if own.any() else 1.0
+            return np.asarray((1 - floor) * own / (own.sum() or 1) + floor / len(own))
+
+        return self._mixed(expected, within)
 
     def _easiest(self) -> Floats:
         """Even over the easiest prompts, whose share grows to 1. Ties at the edge are all in."""
         assert self._evidence is not None
         ease = self._evidence.rates() if self._ease is None else self._ease
         share = _FIRST_SHARE + (1 - _FIRST_SHARE) * self._steps / self.settings.curriculum_steps
-        admitted = ease >= np.quantile(ease, 1 - share, method="lower")
-        return np.asarray(admitted / admitted.sum())
+
+        def within(own: Floats) -> Floats:
+            admitted = own >= np.quantile(own, 1 - share, method="lower")
+            return np.asarray(admitted / admitted.sum())
+
+        return self._mixed(ease, within)
 
     def _random(self, *key: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, *key])
 
     def state_dict(self) -> Row:
         evidence = self._evidence.state_dict() if self._evidence else None
-        return {"drawn": self._drawn, "steps": self._steps, "evidence": evidence}
+        return {"drawn": self._drawn.tolist(), "steps": self._steps, "evidence": evidence}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._drawn, self._steps, self._chances = state["drawn"], state["steps"], None
+        self._drawn, self._steps, self._chances = np.array(state["drawn"], np.intp, ndmin=1), state["steps"], None
         if self._evidence:
             self._evidence.load_state_dict(state["evidence"])

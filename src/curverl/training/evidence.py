@@ -22,7 +22,7 @@ class Evidence:
 
     def record(self, prompts: Ints, preview: Preview) -> None:
         self._sums[:, prompts] *= _KEPT
-        seen = preview.rates * preview.sizes, preview.sizes, preview.weights, preview.useful
+        seen = preview.rates * preview.sizes, preview.sizes, preview.weights * preview.useful, preview.useful
         for sums, values in zip(self._sums, seen, strict=True):
             np.add.at(sums, prompts, values)
 

@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from curverl.advantages.estimator import Preview
 from curverl.advantages.summary import summarise
-from curverl.grading.boxes import boxed_answer
+from curverl.grading.registry import answer_format
 from curverl.jsonl import Row
 from curverl.rollouts.groups import Group
+from curverl.tasks.settings import TaskSettings
 
 _KEPT_GROUPS = 2
 
@@ -48,9 +50,23 @@ def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: objec
         "entropy": sum(graded.rollout.entropy_sum for graded in members) / tokens,
         "grader_timeouts": sum(graded.verdict.timed_out for graded in members),
         "grader_failures": sum(graded.verdict.failure is not None for graded in members),
+        **_by_name(groups),
         **more,
     }
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+
+
+def _by_name(groups: Sequence[Group]) -> dict[str, float]:
+    """The mean of each shaping term before its weight, and of each task's reward."""
+    values = defaultdict[str, list[float]](list)
+    for group in groups:
+        for member, reward in zip(group.members, group.rewards, strict=True):
+            if not math.isnan(reward):
+                named = {f"shaping/{name}": value for name, value in (member.verdict.shaping or {}).items()}
+                named |= {f"tasks/{task}/reward": reward} if (task := group.prompt.problem.task) else {}
+                for key, value in named.items():
+                    values[key] += [] if value is None else [value]
+    return {key: sum(own) / len(own) if own else math.nan for key, own in sorted(values.items())}
 
 
 def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
@@ -64,12 +80,14 @@ def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
     return rows
 
 
-def why_no_gradient(groups: Sequence[Group], max_new_tokens: int, needs_box: bool) -> str:
+def why_no_gradient(groups: Sequence[Group], max_new_tokens: int, tasks: Mapping[str, TaskSettings]) -> str:
     """The likeliest cause, and what to change."""
     members = [graded for group in groups for graded in group.members]
     rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
     truncated = np.mean([graded.rollout.truncated for graded in members])
-    unboxed = np.mean([not boxed_answer(m.completion, g.prompt.opens_thought) for g in groups for m in g.members])
+    forms = {name: answer_format(task) for name, task in tasks.items()}
+    asked = [(forms[g.prompt.problem.task], m.completion, g.prompt.opens_thought) for g in groups for m in g.members]
+    unmarked = [form.marker for form, text, opened in asked if form and form.extract(text, opened) is None]
     if any(
         m.verdict.reward is None and math.isnan(r) for g in groups for m, r in zip(g.members, g.rewards, strict=True)
     ):
@@ -80,8 +98,9 @@ def why_no_gradient(groups: Sequence[Group], max_new_tokens: int, needs_box: boo
         return "each prompt's responses all get the same reward; raise --temperature or --rollouts"
     if truncated >= 0.5:
         return f"{truncated:.0%} of the responses are truncated at {max_new_tokens} tokens; raise --max-new-tokens"
-    if unboxed >= 0.5 and needs_box:
+    if 2 * len(unmarked) >= len(members):
         return (
-            f"{unboxed:.0%} of the responses have no \\boxed{{}} answer; try --response-prefix or --grader math-verify"
+            f"{len(unmarked) / len(members):.0%} of the responses have no {unmarked[0]} answer; try --response-prefix, "
+            "--shaping format=0.1 or another --answer-format"
         )
     return "no response is right, so the problems are too hard; use easier ones, more --rollouts or a stronger model"

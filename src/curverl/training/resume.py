@@ -10,22 +10,22 @@ from curverl import files, usercode
 from curverl.errors import UserError
 from curverl.jsonl import digest
 from curverl.models.fingerprint import model_fingerprint
-from curverl.runs.changes import Changes
+from curverl.runs.changes import Changes, code_of
 from curverl.runs.run import Run
 from curverl.tasks import dataset
 from curverl.tasks.columns import lookup
-from curverl.tasks.settings import ColumnSettings
+from curverl.tasks.settings import TaskSettings
 from curverl.tasks.task import Task
 from curverl.training.settings import TrainConfig
 from curverl.training.validation import shelve_outdated
 
 log = logging.getLogger(__name__)
 
-# These do not decide what is learnt, or are compared by content.
+# These do not decide what is learnt, or are compared apart.
 _FREE = {
     "steps", "out", "save_every", "keep_checkpoints", "keep_every", "tracker", "device", "sample_budget",
-    "train_budget", "trust_remote_code", "grader_workers", "grader_timeout", "data", "model",
-    "rule_options", "grader_failures", "rollout_server", "rollout_folder", *ColumnSettings.model_fields,
+    "train_budget", "trust_remote_code", "model", "rule", "rule_options", "rollout_server", "rollout_folder", "tasks",
+    *TaskSettings.model_fields,
 }  # fmt: skip
 
 
@@ -49,15 +49,16 @@ def _named(device: torch.device) -> str:
     return f"{card.name}, {card.total_memory / 2**30:.0f} GiB"
 
 
-def _code(config: TrainConfig) -> dict[str, str]:
+def _rule_code(config: TrainConfig) -> dict[str, str]:
     """The settings that may name a user's file."""
     options = {f"rule_options {key}": str(v) for key, v in config.rule_options.items() if usercode.is_reference(v)}
-    return {"grader": config.grader, "rule": config.rule} | options
+    return {"rule": config.rule} | options
 
 
 def fingerprints_of(config: TrainConfig, task: Task) -> dict[str, str]:
     """Of the model, the code and the columns that a run depends on."""
-    found = {key: usercode.fingerprint(spec) for key, spec in _code(config).items()}
+    code = _rule_code(config) | {key: spec for own in config.task_settings() for key, spec in code_of(own).items()}
+    found = {key: usercode.fingerprint(spec) for key, spec in code.items()}
     found |= task.fingerprints() | {"model": model_fingerprint(config.model)}
     if config.difficulty_column:
         found["difficulties"] = digest(lookup(problem.row, config.difficulty_column) for problem in task.problems)
@@ -66,8 +67,8 @@ def fingerprints_of(config: TrainConfig, task: Task) -> dict[str, str]:
 
 def _check(config: TrainConfig, run: Run, task: Task, fingerprints: dict[str, str]) -> None:
     before, changes = run.settings(TrainConfig), Changes(run, fingerprints)
-    code, code_before = _code(config), _code(before)
-    now = {k: v for k, v in config.flat().items() if k not in _FREE and k not in code and not k.startswith("eval.")}
+    code, code_before = _rule_code(config), _rule_code(before)
+    now = {k: v for k, v in config.flat().items() if k not in _FREE and not k.startswith("eval.")}
     changes.settings(before.flat(), now)
     changes.settings(
         *(
@@ -78,8 +79,9 @@ def _check(config: TrainConfig, run: Run, task: Task, fingerprints: dict[str, st
     changes.model(before.model, config.model, model_fingerprint)
     if not changes.is_read_otherwise(run.fact("data"), task, config, "train", config.instruction):
         changes.settings({"data": run.fact("data")}, {"data": dataset.fingerprint(task.problems)})
-    changes.rows(config.data)
+    changes.rows(task.source)
     edited = [spec for key, spec in code.items() if changes.is_edited(key, code_before.get(key, spec), spec)]
+    edited += changes.tasks(before.task_settings(), config.task_settings(), is_training=True)
     changes.refuse()
     for spec in edited:
         log.warning("%s has changed since this run last used it, so later steps may be rewarded otherwise", spec)

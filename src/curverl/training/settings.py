@@ -11,12 +11,12 @@ from curverl.learner.settings import LossSettings, OptimiserSettings
 from curverl.models.settings import LoraSettings, ModelSettings
 from curverl.rollouts.settings import GroupSettings, SamplingSettings, ServerSettings
 from curverl.settings import Names, Settings, Source
-from curverl.tasks.settings import ColumnSettings, PromptSettings
+from curverl.tasks.settings import ColumnSettings, MixtureSettings, PromptSettings, TaskSettings
 
 
 class RunSettings(Settings):
-    data: Source
-    """The problems: a file, a folder, a hub name or a short name."""
+    data: Source = ""
+    """The problems: a file, a folder, a hub name, a short name or gym:NAME. A recipe may mix [[tasks]]."""
     out: Source
     """The run folder. The same command again resumes it."""
     temperature: float = Field(1.0, gt=0)
@@ -79,6 +79,7 @@ class EvalSection(EvalPlan):
 
 
 class TrainConfig(
+    MixtureSettings,
     ServerSettings,
     CheckpointSettings,
     GroupSettings,
@@ -98,6 +99,10 @@ class TrainConfig(
     """The settings of `curverl train`: those of its parts, side by side as flags and recipe keys."""
 
     eval: EvalSection = Field(default_factory=EvalSection)
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval.data) or any("eval_data" in table for table in self.tasks)
 
     @field_validator("rule")
     @classmethod
@@ -120,11 +125,17 @@ class TrainConfig(
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if bool(self.data) == bool(self.tasks):
+            raise ValueError(
+                "--data and the recipe's [[tasks]] both name the problems; drop one"
+                if self.tasks
+                else "--data is required, as a flag or as `data` or [[tasks]] in the recipe"
+            )
         if self.prompt_sampling and self.curriculum_steps:
             raise ValueError("--prompt-sampling and --curriculum-steps both choose the prompts; drop one")
         if self.difficulty_column and not self.curriculum_steps:
             raise ValueError("--difficulty-column orders a curriculum; add --curriculum-steps")
-        if self.eval.every and not self.eval.data:
+        if self.eval.every and not self.evaluates:
             raise ValueError("--eval-every needs --eval-data")
         for name in self.rule_options.keys() & {"rule", "window"}:
             raise ValueError(f"{name} is not among --rule-options; use --{name}")
@@ -139,13 +150,16 @@ def make_estimator(config: TrainConfig) -> Estimator:
 
 
 def eval_config(config: TrainConfig) -> EvalConfig:
-    """A run's evaluations ask and grade as its training does, but never leave a failed grading out."""
+    """A run's evaluations ask and grade as its training does, but never shape, or leave a failed grading out."""
     shared = {
         *ModelSettings.model_fields,
         *PromptSettings.model_fields,
         *GraderSettings.model_fields,
         "out",
         "max_new_tokens",
-    } - {"grader_failures"}
+    } - {"grader_failures", "shaping"}
     own = config.eval.model_dump(exclude={"every"}, exclude_none=True)
-    return EvalConfig.load(config.model_dump(include=shared) | own, raw_gold=config.raw_gold or config.eval.raw_gold)
+    keys = {*TaskSettings.model_fields} - {"split", "limit", "shaping", "grader_failures"}
+    tasks = [task.model_dump(include=keys, exclude_none=True) for task in config.task_settings() if task.eval_data]
+    raw_gold = config.raw_gold or config.eval.raw_gold
+    return EvalConfig.load(config.model_dump(include=shared) | own, raw_gold=raw_gold, tasks=tasks)

@@ -1,47 +1,82 @@
 """`curverl train`."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from curverl import usercode
+from curverl import files, usercode
 from curverl.errors import UserError
 from curverl.grading.registry import make_grader
+from curverl.jsonl import Row
 from curverl.models.settings import located
+from curverl.objects import Objects
 from curverl.runs.run import Run
 from curverl.tasks import dataset
 from curverl.tasks.dataset_task import DatasetTask
-from curverl.tasks.settings import PromptSettings
-from curverl.training.settings import TrainConfig, make_estimator
+from curverl.tasks.mixture import Mixture
+from curverl.training.settings import TrainConfig, eval_config, make_estimator
+
+_START = "start"  # in a run folder, the copy of a model that was given loaded
 
 
 def train(config: TrainConfig | Mapping[str, Any] | str | Path | None = None, /, **settings: object) -> Path:
-    """Do what `curverl train` does, and return the run folder.
+    """Do what `curverl train` does, and return the run folder. Calling it again resumes.
 
-    `config` is a `TrainConfig`, a mapping or a recipe's path. `settings` override it.
+    `config` is a `TrainConfig`, a mapping or a recipe's path. `settings` override it. In a mapping and in `settings`,
+    `data` may be rows, `grader` a function, `shaping` {name: (function, weight)}, `rule` a `Rule`, and `model` a loaded
+    one, with `tokenizer`. `on_step` is called with each step's metrics.
     """
-    config = TrainConfig.load(config, **settings)
+    objects = Objects()
+    config, settings, extras = objects.take(config, settings, "on_step")
+    with usercode.providing(objects):
+        loaded = TrainConfig.load(config, **settings)
+        if "model" in extras:
+            loaded = loaded.model_copy(update={"model": _keep_start(Run(Path(loaded.out)), extras)})
+        return _train(loaded, extras.get("on_step"))
+
+
+def _keep_start(run: Run, given: Row) -> str:
+    from curverl.models.fingerprint import fingerprint
+    from curverl.models.given import save_given
+
+    start = run.path / _START
+    with run.claimed("run"), TemporaryDirectory(files.PARTIAL, ".", run.path) as scratch, files.writing(start):
+        save_given(given["model"], given.get("tokenizer"), new := Path(scratch) / _START)
+        if not (run.has_begun and start.exists()):
+            files.publish(new, start)
+        elif fingerprint(str(new)) != fingerprint(str(start)):
+            raise UserError(f"{run.path} was started from another model, which {start} holds; give it, or another out")
+    return str(start)
+
+
+def _train(config: TrainConfig, on_step: Callable[[Row], object] | None) -> Path:
     run, estimator = Run(Path(config.out)), make_estimator(config)
     run.check_free("run")
     if "," in config.data and all(Path(name.strip()).exists() for name in config.data.split(",")):
-        raise UserError("--data takes one source here; to use several files, put them in one folder")
-    custom = usercode.is_reference(config.grader)
-    data = dataset.load(config.data, config, maths=not custom, keep_rows=custom or bool(config.difficulty_column))
-    config = config.model_copy(update={"model": located(config.model), "data": located(config.data)})
-    if config.device == "auto" and run.has_begun and run.config().get("device") == "cpu":
-        config = config.model_copy(update={"device": "cpu"})
+        raise UserError("--data takes one source here; put several in one folder, or mix them as a recipe's [[tasks]]")
+    with ExitStack() as graders:
+        keep_rows = True if config.difficulty_column else None
+        tasks = {
+            own.name: DatasetTask.load(own, graders.enter_context(closing(make_grader(own))), keep_rows=keep_rows)
+            for own in config.task_settings()
+        }
+        config = config.model_copy(
+            update={"model": located(config.model), "data": config.data and located(config.data)}
+        )
+        if config.device == "auto" and run.has_begun and run.config().get("device") == "cpu":
+            config = config.model_copy(update={"device": "cpu"})
 
-    # Imported late, so that a mistake in the settings or the data is reported at once.
-    from curverl.evaluation.evaluator import load_benchmarks
-    from curverl.report.page import write_report
-    from curverl.training.assembly import assembled
+        # Imported late, so that a mistake in the settings or the data is reported at once.
+        from curverl.evaluation.benchmarks import load_benchmarks
+        from curverl.report.page import write_report
+        from curverl.training.assembly import assembled
 
-    with closing(make_grader(config)) as grader:
-        asking = config.part(PromptSettings)
-        task, benchmarks = DatasetTask(data, asking, grader), load_benchmarks(config.eval, asking, grader, "--eval-")
-        dataset.warn_of_overlap(data, *(benchmark.dataset for benchmark in benchmarks.values()))
-        with assembled(config, task, estimator, benchmarks) as trainer:
-            trainer.train()
+        benchmarks = load_benchmarks(eval_config(config), graders, "--eval-")
+        for task in tasks.values():
+            dataset.warn_of_overlap(task.dataset, *(benchmark.dataset for benchmark in benchmarks.values()))
+        with assembled(config, Mixture(tasks) if config.tasks else tasks[""], estimator, benchmarks) as trainer:
+            trainer.train(on_step)
             trainer.learner.world.on_main(lambda: write_report([run.path], run.path / "report.html"))
     return run.path

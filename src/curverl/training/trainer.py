@@ -1,5 +1,6 @@
 """The loop."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Trainer:
     sampling: Callable[[], AbstractContextManager[None]]  # gives the memory to the engine
     overlaps: bool = False  # The engine samples on by itself, so finished groups can be learnt from meanwhile.
 
-    def train(self) -> None:
+    def train(self, on_step: Callable[[Row], object] | None = None) -> None:
         """Go on from the recorder's step to the last, and export the model."""
         recorder = self.recorder
         if recorder.step:
@@ -52,6 +53,8 @@ class Trainer:
                     self.validation.during(recorder.step)
                     row = self.step(recorder.step + 1)
                     advance(f"reward {row['reward'] or 0:.3f}, {row['useful_groups']:.0%} of groups with a gradient")
+                    if on_step:
+                        self._tell(on_step, row)
             except (Stopped, UserError) as error:
                 if not isinstance(error, RankDied):
                     recorder.save_if_whole()
@@ -59,13 +62,21 @@ class Trainer:
         recorder.export()
         self.validation.after(recorder.step)
 
+    def _tell(self, on_step: Callable[[Row], object], row: Row) -> None:
+        try:
+            on_step(copy.deepcopy(row))
+        except BaseException:
+            self.recorder.save_if_whole()  # Raising is how a callback ends a run.
+            raise
+
     def step(self, step: int) -> Row:
         """One on-policy update. Returns its metrics."""
         watch = Stopwatch()
         with watch.phase("sample"), self.sampling():
             drawn_B, groups = self.collect(step)
-        rewards_BN = np.array([group.rewards for group in groups])
-        weighed = self.estimator.advance(rewards_BN, mask=~np.isnan(rewards_BN), shares=self.curriculum.shares(drawn_B))
+        rewards_BN, shaping_BN = np.array([g.rewards for g in groups]), np.array([g.shaping for g in groups])
+        shares_B = self.curriculum.shares(drawn_B)
+        weighed = self.estimator.advance(rewards_BN, mask=~np.isnan(rewards_BN), shaping=shaping_BN, shares=shares_B)
         weighed = self.curriculum.advance(drawn_B, weighed)
         with watch.phase("gradient"):
             gradient = self.learner.backward(groups, weighed.advantages)
@@ -91,8 +102,9 @@ class Trainer:
         return np.array(drawn), groups
 
     def _learn_ahead(self, drawn: list[int], slot: int, group: Group) -> None:
-        rewards_2N = np.array([group.rewards, [0] * len(group.rewards)])  # The second row stands for the largest group.
-        advantages_N = self.estimator.preview(rewards_2N, mask=~np.isnan(rewards_2N)).advantages[0]
+        # The second row stands for the step's largest group.
+        rewards_2N, shaping_2N = (np.array([own, [0] * len(own)]) for own in (group.rewards, group.shaping))
+        advantages_N = self.estimator.preview(rewards_2N, mask=~np.isnan(rewards_2N), shaping=shaping_2N).advantages[0]
         shares = self.curriculum.shares(np.array([drawn[slot]]))
         self.learner.backward_ahead(slot, group, advantages_N if shares is None else advantages_N * shares)
 

@@ -28,7 +28,7 @@ _MOST_SEEDS = 1000
 
 def compare(recipe: TrainConfig, rules: Sequence[str], seeds: int) -> Row:
     """Seeds run on from the recipe's. Returns what is written to `compare.json`."""
-    if not recipe.eval.data:
+    if not recipe.evaluates:
         raise UserError("compare needs problems to evaluate on; give --eval-data, or `data` under [eval]")
     if len(set(rules)) < max(len(rules), 2):
         raise UserError("--rules needs two or more different rules, such as curverl,grpo")

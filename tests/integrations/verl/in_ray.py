@@ -44,7 +44,7 @@ def trainer_for(folder, mode, *overrides):
     return trainer
 
 
-def advantage_step(trainer, rewards, name):
+def advantage_step(trainer, rewards, name, shaping):
     """Some sessions have two outputs, the first group has lost a rollout, and verl pads the batch."""
     import transfer_queue as tq
     from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
@@ -56,12 +56,13 @@ def advantage_step(trainer, rewards, name):
     keys, rows = [f"{name}{g}_{s}_{o}" for g, s, o in places], []
     for g, s, _ in places:
         ones = torch.ones(2 + s, dtype=torch.long)
-        scores = torch.cat([torch.zeros(1 + s), torch.tensor([float(rewards[g, s])])])
+        scores = torch.cat([torch.zeros(1 + s), torch.tensor([float(rewards[g, s] + shaping[g, s])])])
         rows.append(
             {
                 "uid": f"{name}{g}",
                 "response_mask": ones,
                 "rm_scores": scores,
+                "extra_fields": {"reward_extra_info": {"acc": float(rewards[g, s])}},
                 "responses": ones,
                 "position_ids": ones,
                 "rollout_log_probs": -ones.float(),
@@ -84,14 +85,19 @@ def advantage_step(trainer, rewards, name):
 def check(folder, mode, rule):
     random, plain = np.random.default_rng(0), Estimator(rule, 2)
     overrides = f"algorithm.adv_estimator={rule}", "algorithm.curverl_pool_num=2"
+    is_shaped = mode == "separate_async"
+    overrides += ("+algorithm.curverl_correctness=acc",) * is_shaped
+    shaping = is_shaped * random.normal(0, 0.1, (6, 8))
     trainer = trainer_for(folder, mode, *overrides)
     assert trainer.trainer_mode == mode
     mask = np.arange(48).reshape(6, 8) > 0
     for step in 1, 2, 3:
         parts = random.random((trainer.parameter_sync_step, 6, 8)) < random.random((trainer.parameter_sync_step, 6, 1))
         for trainer.local_trigger_step, rewards in enumerate(parts):
-            found, metrics = advantage_step(trainer, rewards, f"{mode}-{rule}-{step}-{trainer.local_trigger_step}-")
-            expected = plain.preview(rewards, mask=mask).advantages
+            found, metrics = advantage_step(
+                trainer, rewards, f"{mode}-{rule}-{step}-{trainer.local_trigger_step}-", shaping
+            )
+            expected = plain.preview(rewards, mask=mask, shaping=shaping).advantages
             assert all(abs(value - expected[g, s]) < 1e-5 for (g, s, _), value in found.items()), (mode, step)
         plain.step(np.concatenate(parts), mask=np.tile(mask, (len(parts), 1)))
         counted = sum(value for key, value in metrics.items() if key.startswith("curverl/pass_rate_histogram/"))

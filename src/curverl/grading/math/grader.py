@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import lru_cache
 
 from curverl.errors import describe
-from curverl.grading.boxes import boxed_answer
+from curverl.grading.boxes import box_spans
+from curverl.grading.formats import BOXED, AnswerFormat
 from curverl.grading.golds import alternatives
 from curverl.grading.grader import Submission, Verdict, finished, right_or_wrong
 from curverl.grading.math.answers import MAX_ANSWER_CHARACTERS, TooCostly
@@ -20,19 +21,21 @@ _CACHED_ANSWERS = 1 << 16
 class MathGrader:
     name, fingerprint, reads = "math", f"math {_REVISION}", ()
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, form: AnswerFormat = BOXED) -> None:
+        self._form = form
         self._pool = Pool("curverl.grading.math.algebra:start", (), workers, usual_deadline=5)
         self._judge = lru_cache(_CACHED_ANSWERS)(self._judge_answer)
         self.candidate = lru_cache(_CACHED_ANSWERS)(self._candidate)
 
     def submit(self, submission: Submission) -> Future[Verdict]:
-        answer = boxed_answer(submission.completion, submission.thought_opened)
+        answer = self._form.extract(submission.completion, submission.thought_opened)
         return self.submit_answer(answer, alternatives(submission.gold))
 
     def submit_answer(self, answer: str | None, golds: tuple[str, ...]) -> Future[Verdict]:
-        """The verdict on what a box holds."""
+        """The verdict on an extracted answer."""
         if not answer or not golds:
             return finished(Verdict(0.0))
+        answer = _unboxed(answer)
         if len(answer) > MAX_ANSWER_CHARACTERS:
             return finished(Verdict(1.0) if answer in golds else Verdict(0.0, timed_out=True))
         return self._judge(answer, golds)
@@ -49,6 +52,7 @@ class MathGrader:
 
     def _candidate(self, answer: str) -> Future[str]:
         """A key that equal answers share. One that cannot be read stands for itself."""
+        answer = _unboxed(answer)
         if len(answer) > MAX_ANSWER_CHARACTERS:
             return finished(answer)
         if len(answer) <= _QUICK_CHARACTERS:
@@ -58,3 +62,8 @@ class MathGrader:
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _unboxed(answer: str) -> str:
+    """Models box their answer inside other formats too. Several boxes are several answers, and stay."""
+    return answer[slice(*spans[0])].strip() if len(spans := box_spans(answer)) == 1 else answer

@@ -2,10 +2,9 @@
 
 import json
 
-from curverl import usercode
 from curverl.errors import UserError, excerpt
 from curverl.grading.grader import Submission
-from curverl.grading.registry import shared_grader
+from curverl.grading.registry import kind_of, shared_grader
 from curverl.jsonl import Row
 
 __all__ = ["compute_score"]
@@ -21,7 +20,7 @@ def compute_score(
 ) -> dict[str, float]:
     """For `reward.custom_reward_function`. `grader` comes from its `reward_kwargs`."""
     asked: Row = {"gold": ground_truth, "row": extra_info}
-    if usercode.is_reference(grader) and (stored := (extra_info or {}).get("curverl")):
+    if kind_of(grader).gold != "maths" and (stored := (extra_info or {}).get("curverl")):
         asked = json.loads(stored)  # the gold, row and problem, from `curverl data --to-verl`
     verdict = shared_grader(grader).submit(Submission(solution_str, **asked)).result()
     if verdict.reward is None:  # 0 would pass for a wrong answer. verl's v1 trainers log this and drop the rollout.

@@ -40,22 +40,26 @@ class Stepper:
 
     estimator: Estimator
     keys: Sequence[str] | None = None  # of the next part's rows, where the trainer tells us
+    correct: Floats | None = None  # of those rows; the rest of a row's score is then shaping
     ends_step: bool = True
     finished: Preview | None = None  # the last whole step
-    _parts: list[tuple[Floats, list[Hashable], Bools]] = field(default_factory=list)
+    _parts: list[tuple[Floats, list[Hashable], Bools, Floats]] = field(default_factory=list)
 
     def advantages(self, rewards: Floats, groups: list[Hashable], real: Bools) -> Floats:
         final = np.arange(len(rewards)) if self.keys is None else _final_rows(self.keys)
         counted = real & (final == np.arange(len(rewards)))
-        self._parts.append((rewards, groups, counted))
+        rewards, shaping = (
+            (rewards, np.zeros(len(rewards))) if self.correct is None else (self.correct, rewards - self.correct)
+        )
+        self._parts.append((rewards, groups, counted, shaping))
         try:
             if self.ends_step and len(self._parts) == 1:
-                preview = self.finished = self.estimator.advance(rewards, groups, mask=counted)
+                preview = self.finished = self.estimator.advance(rewards, groups, mask=counted, shaping=shaping)
             else:
-                preview = self.estimator.preview(rewards, groups, mask=counted)
+                preview = self.estimator.preview(rewards, groups, mask=counted, shaping=shaping)
                 if self.ends_step:
-                    *whole, mask = (np.concatenate(column) for column in zip(*self._parts, strict=True))
-                    self.finished = self.estimator.advance(*whole, mask=mask)
+                    *whole, mask, terms = (np.concatenate(column) for column in zip(*self._parts, strict=True))
+                    self.finished = self.estimator.advance(*whole, mask=mask, shaping=terms)
         finally:
             if self.ends_step:
                 self._parts.clear()
@@ -77,6 +81,8 @@ _without_trainer: dict[str, Stepper] = {}
 
 def _own_stepper(rule: str, config: Any) -> Stepper:
     arguments = estimator_arguments(rule, config)
+    if hasattr(config, "get") and config.get("curverl_correctness"):
+        raise UserError("only verl's v1 trainers hand over a reward's parts; remove algorithm.curverl_correctness")
     if (key := repr(sorted(arguments.items()))) not in _without_trainer:
         _without_trainer[key] = Stepper(Estimator(**arguments))
         if _without_trainer[key].estimator.window:

@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from curverl import files
 from curverl.advantages.estimator import Estimator
+from curverl.advantages.rewards import Floats
 from curverl.advantages.summary import scalars, summarise
+from curverl.errors import UserError
 from curverl.integrations.checkpoint import STATE_FILE, restore
 from curverl.integrations.verl import advantages
 from curverl.jsonl import Row
@@ -27,6 +31,8 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
             if not self.curverl:
                 return super()._compute_advantage(batch, metrics)
             self.curverl.keys = batch.keys
+            if part := self.config.algorithm.get("curverl_correctness"):
+                self.curverl.correct = _reward_part(batch, part)
             self.curverl.ends_step = self.local_trigger_step == self.parameter_sync_step - 1
             token = advantages.current.set(self.curverl)
             try:
@@ -57,3 +63,19 @@ def extend(stock: Any, rules: Mapping[str, str]) -> Any:
 
     Trainer.__name__ = Trainer.__qualname__ = stock.__name__
     return Trainer
+
+
+def _reward_part(batch: Any, part: str) -> Floats:
+    """One entry of the dict that the reward function returned for each row. Padding has 0."""
+    import transfer_queue
+
+    # A reward model's parts are fields of their own, and a reward function's stand among the extra ones.
+    fields = [part, "extra_fields"]
+    stored = transfer_queue.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
+    field = next((name for name in fields if name in stored), None)
+    cells = [getattr(cell, "data", cell) for cell in stored[field]] if field else []
+    parts = [(cell or {}).get("reward_extra_info", {}) if field != part else {part: float(cell)} for cell in cells]
+    values = [0 if key.startswith("pad") else own.get(part) for key, own in zip(batch.keys, parts, strict=False)]
+    if None in values or not values:
+        raise UserError(f"algorithm.curverl_correctness={part}: the reward function must return a dict with that key")
+    return np.array(values, dtype=np.float64)

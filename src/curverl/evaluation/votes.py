@@ -1,0 +1,46 @@
+"""What a sample votes for, and which votes are for the same answer."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import cast
+
+from curverl.evaluation.samples import Sample
+from curverl.grading import choices
+from curverl.grading.boxes import after_thought, last_box
+from curverl.grading.grader import Grader
+from curverl.grading.math.grader import MathGrader
+from curverl.grading.registry import answer_format, kind_of, shared_grader
+from curverl.grading.settings import GraderSettings
+
+_LONGEST_KEPT = 200
+_AT_ONCE = 2048
+
+
+class Votes:
+    def __init__(self, settings: GraderSettings, grader: Grader | None) -> None:
+        self.form, self._grader, self._name = answer_format(settings), grader, settings.grader
+        self._is_maths = self.form is None or kind_of(settings.grader).gold == "maths"
+
+    def answer(self, sample: Sample) -> str:
+        """Empty for none. With no format, it is the last box or else the whole text."""
+        opened = sample.says("thought_opened")
+        if self.form:
+            answer = self.form.extract(sample.completion, opened) or ""
+        else:
+            answer = last_box(text := after_thought(sample.completion, opened)) or text.strip()
+        if self._name == "choice":
+            answer = choices.chosen(answer, choices.of_row(sample.data_row or sample.row)) or answer
+        if len(answer) > _LONGEST_KEPT and self._name != "math":
+            return f"\\text{{{hashlib.sha256(ascii(answer).encode()).hexdigest()}}}"
+        return answer
+
+    def candidates(self, answers: Iterable[str]) -> dict[str, str]:
+        """For each answer, a key that those of equal value share."""
+        keys = {answer: answer for answer in answers}
+        if self._is_maths:
+            maths = cast(MathGrader, self._grader if isinstance(self._grader, MathGrader) else shared_grader("math"))
+            given = [answer for answer in keys if answer]
+            for start in range(0, len(given), _AT_ONCE):
+                asked = {answer: maths.candidate(answer) for answer in given[start : start + _AT_ONCE]}
+                keys |= {answer: key.result() for answer, key in asked.items()}
+        return keys

@@ -1,0 +1,96 @@
+"""Multiple choice: a row's choices, the letter that its gold means, and the letter that an answer picks."""
+
+import ast
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from string import ascii_uppercase as LETTERS
+
+from curverl.errors import excerpt
+from curverl.jsonl import Row
+
+COLUMNS = ("choices", "options")
+Choices = dict[str, str]  # the text of each, under the row's own label; they are shown as A, B, C, ...
+
+_DRESS = re.compile(r"\\(?:boxed|text|textbf|mathrm)\{|[{}*$]")
+_PICK = re.compile(r"(?:(?i:option|choice) )?\(?([A-Za-z])(?:\)|[.:]|$)\.?\s*(.*)", re.DOTALL)
+_HEDGE = re.compile(r"\b(?:[A-Z]|or|and|not|maybe)\b|\b[a-z]\)")
+
+
+class Unreadable(ValueError):
+    def __init__(self, place: int, reason: str) -> None:
+        super().__init__(reason)
+        self.place = place
+
+
+def of_row(row: Row) -> Choices:
+    """From a list, a table by label, `text` and `label` lists, any of those as text, or the columns A, B, ..."""
+    cells = {key.strip().lower(): cell for key, cell in row.items()}
+    value = next((cells[name] for name in COLUMNS if cells.get(name)), None)
+    if isinstance(value, str):
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            value = ast.literal_eval(value)
+    if isinstance(value, dict) and isinstance(value.get("text"), list):
+        value = dict(zip(value.get("label") or LETTERS, value["text"], strict=False))
+    elif isinstance(value, list | tuple) and len(value) <= len(LETTERS):
+        texts = [str(text).strip() for text in value]
+        bare = [re.fullmatch(rf"\(?{letter}[.):] *(.+)", text) for letter, text in zip(LETTERS, texts, strict=False)]
+        value = dict(zip(LETTERS, [found[1] for found in bare if found] if all(bare) else texts, strict=False))
+    elif value is None and "a" in cells and "b" in cells:
+        value = {letter: cells.get(letter.lower()) for letter in LETTERS[:10]}
+    table = value if isinstance(value, dict) and len(value) <= len(LETTERS) else {}
+    return {str(label): str(text).strip() for label, text in table.items() if text not in (None, "")}
+
+
+def listed(choices: Choices) -> str:
+    return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, choices.values(), strict=False))
+
+
+def _by_label(gold: str, choices: Choices) -> int | None:
+    labels, label = [label.upper() for label in choices] or list(LETTERS), gold.strip("(). ").upper()
+    return labels.index(label) if label in labels else None
+
+
+def _by_index(gold: str, choices: Choices) -> int | None:
+    places = [str(place) for place in range(len(choices))]
+    return places.index(index) if (index := gold.removesuffix(".0")) in places else None
+
+
+def _by_text(gold: str, choices: Choices) -> int | None:
+    texts = list(choices.values())
+    return texts.index(gold) if texts.count(gold) == 1 else None
+
+
+def gold_letters(golds: Sequence[object], choices: Sequence[Choices]) -> list[str]:
+    """All golds are labels, or all count from 0, or all are their choice's text."""
+
+    def read(by: Callable[[str, Choices], int | None]) -> list[int | None]:
+        return [by(str(gold).strip(), own) for gold, own in zip(golds, choices, strict=True)]
+
+    readings = [read(by) for by in (_by_label, _by_index, _by_text)]
+    labels, indices, texts = (None not in reading for reading in readings)
+    if not labels and indices and texts and readings[1] != readings[2] and not isinstance(golds[0], int):
+        place = next(place for place, pair in enumerate(zip(*readings[1:], strict=True)) if pair[0] != pair[1])
+        raise Unreadable(place, f"the gold {excerpt(golds[place])} may be a choice's place or its text; write letters")
+    best = min(readings, key=lambda reading: reading.count(None))
+    if None in best:
+        place = best.index(None)
+        raise Unreadable(
+            place, f"the gold {excerpt(golds[place])} is no choice's letter, place from 0 or text; write its letter"
+        )
+    return [LETTERS[place] for place in best if place is not None]
+
+
+def chosen(answer: str, choices: Choices) -> str | None:
+    """The one letter that an answer picks: by itself, with its own text, or by that text alone."""
+
+    def plain(text: str) -> str:
+        return " ".join(_DRESS.sub("", text).split()).rstrip(".").casefold()
+
+    texts = dict(zip(LETTERS, map(plain, choices.values()), strict=False))
+    if found := _PICK.fullmatch(_DRESS.sub("", answer).strip()):
+        letter, rest = found[1].upper(), found[2]
+        if not rest or (plain(rest) == texts.get(letter) if texts else not _HEDGE.search(rest)):
+            return letter
+    same = [letter for letter, text in texts.items() if text == plain(answer)]
+    return same[0] if len(same) == 1 else None

@@ -1,0 +1,27 @@
+"""The paper's grader: Math-Verify, with the boxed gold against the whole response."""
+
+from concurrent.futures import Future
+
+from curverl.grading.formats import AnswerFormat
+from curverl.grading.golds import alternatives
+from curverl.grading.grader import Submission, Verdict, finished, right_or_wrong
+from curverl.grading.pool import Pool, Workers
+
+
+class MathVerifyGrader:
+    name, fingerprint, reads = "math-verify", "math-verify", ()
+
+    def __init__(self, workers: Workers, form: AnswerFormat | None) -> None:
+        """Given a format, it sees the answer alone."""
+        self._pool, self._form = Pool("curverl.grading.handlers:math_verify", (), workers), form
+
+    def submit(self, submission: Submission) -> Future[Verdict]:
+        text = submission.completion
+        if self._form:
+            if (answer := self._form.extract(text, submission.thought_opened)) is None:
+                return finished(Verdict(0.0))
+            text = answer if "$" in answer or "\\boxed" in answer else f"\\boxed{{{answer}}}"
+        return self._pool.submit((text, alternatives(submission.gold)), lambda outcome: right_or_wrong(text, *outcome))
+
+    def close(self) -> None:
+        self._pool.close()
