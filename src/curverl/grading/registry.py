@@ -6,6 +6,7 @@ from functools import cache
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from curverl.errors import UserError
+from curverl.grading.code.grader import CodeGrader, last_block
 from curverl.grading.formats import BOXED, FORMATS, AnswerFormat
 from curverl.grading.functions import FunctionGrader
 from curverl.grading.grader import Grader, Submission
@@ -30,11 +31,15 @@ def _form(settings: GraderSettings) -> AnswerFormat:
     return answer_format(settings) or BOXED
 
 
+_FENCED = AnswerFormat(
+    "Solve this in Python, and end with the whole program in one ```python block.", "```", last_block
+)
 GRADERS = {
     "math": Kind(lambda s, workers: MathGrader(workers, _form(s)), "maths", BOXED),
     "math-verify": Kind(lambda s, workers: MathVerifyGrader(workers, answer_format(s)), "maths", None),
     "exact": Kind(lambda s, _: ExactGrader(_form(s), getattr(s, "raw_gold", False)), "text", FORMATS["whole"]),
     "choice": Kind(lambda s, _: ChoiceGrader(_form(s)), "choice", FORMATS["line"]),
+    "code": Kind(lambda s, workers: CodeGrader(workers, not s.no_sandbox), "none", _FENCED),
 }
 _USERS = Kind(lambda s, workers: FunctionGrader(s.grader, workers), "text", None)
 
@@ -54,7 +59,9 @@ def kind_of(grader: str) -> Kind:
 
 def answer_format(settings: GraderSettings) -> AnswerFormat | None:
     """Where the answer stands, or None for a grader that takes the whole completion and was given no format."""
-    form = FORMATS[settings.answer_format] if settings.answer_format else kind_of(settings.grader).form
+    form = kind_of(settings.grader).form
+    if settings.answer_format and form is not _FENCED:
+        form = FORMATS[settings.answer_format]
     if form and settings.grader == "choice":
         return form._replace(instruction=f"The answer is the letter of one choice. {form.instruction}")
     return form
