@@ -14,7 +14,8 @@ from curverl.models.hardware import DTYPES, choose_budgets, choose_precision
 from curverl.models.loading import load_model, load_tokenizer
 from curverl.models.network import Network
 from curverl.rollouts.engine import Request, SamplingParams
-from curverl.rollouts.local.scheduler import Scheduler, _Batch
+from curverl.rollouts.local.rows import LENGTH, TOKEN
+from curverl.rollouts.local.scheduler import Batch, Scheduler
 from curverl.rollouts.stopping import StopCriteria
 
 PROMPT_TOKENS = 110
@@ -35,16 +36,16 @@ def shares(work):
 
 def decoding(network, length):
     requests = [Request(range(100 + slot, 100 + slot + PROMPT_TOKENS), (slot,), range(8)) for slot in range(8)]
-    batch = _Batch(Scheduler(network, StopCriteria.of(network), 1 << 20), requests, SamplingParams(length // 2 + 9))
+    batch = Batch(Scheduler(network, StopCriteria.of(network), 1 << 20), requests, SamplingParams(length // 2 + 9))
     with (
         network.own_attention(),
         patches.applied(patches.frozen_linears(network, 64), patches.lean_norms(network)),
         torch.inference_mode(),
     ):
-        batch.admit()
-        for number, row in enumerate(batch.rows):
-            row.rollout.tokens += [500 + number] * (length // 2)
-        return shares(lambda: [batch._burst(batch.rows, batch._standing(batch.rows)) for _ in range(4)])
+        batch.schedule()
+        batch.rows[LENGTH][:], batch.rows[TOKEN][:] = length // 2, range(500, 564)
+        batch.schedule()
+        return shares(lambda: [batch.decoder.burst() for _ in range(4)])
 
 
 def gradient(passes, length):

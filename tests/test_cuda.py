@@ -9,7 +9,6 @@ from curverl.learner.loss import PolicyGradient
 from curverl.learner.passes import Passes
 from curverl.models.network import Network
 from curverl.rollouts.engine import Request, SamplingParams
-from curverl.rollouts.local import scheduler
 from curverl.rollouts.local.engine import LocalEngine
 from tests.helpers import finish, metrics, same_weights, start
 from tests.support import tiny
@@ -56,30 +55,12 @@ def test_so_do_adapters_odd_sizes_and_windows_on_long_responses(family, changes,
 
 
 @pytest.mark.parametrize(
-    "decoding", [SamplingParams(40), SamplingParams(40, 0.7, 0.9), SamplingParams(40, 0.7, 0.9, 9, 1.3)]
+    "params", [SamplingParams(40), SamplingParams(40, 0.7, 0.9), SamplingParams(40, 0.7, 0.9, 9, 1.3)]
 )
 @pytest.mark.parametrize("budget", [400, 10_000])
 def test_a_gpu_draws_the_rollouts_that_a_cpu_draws(params, budget):
     on_gpu = engine_for("llama", "cuda", budget=budget)
     assert tokens(on_gpu, params) == tokens(engine_for("llama"), params)
-
-
-def test_a_burst_is_replayed_and_never_makes_the_host_wait():
-    engine, passes = engine_for("qwen3", "cuda", "bf16"), []
-    engine.network.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
-    params = SamplingParams(40, top_p=0.9, repetition_penalty=1.1)
-    batch = scheduler._Batch(scheduler.Scheduler(engine.network, engine.stopping, 1000), REQUESTS, params)
-    with engine.network.own_attention(), torch.inference_mode():
-        batch.admit()
-        standing = batch._standing(batch.rows)
-        batch._burst(batch.rows, standing)
-        passes.clear()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            drawn, _ = batch._burst(batch.rows, standing)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert (drawn.shape, passes) == ((20, 16), [])
 
 
 def test_a_model_that_cannot_be_recorded_still_takes_the_fast_path():

@@ -7,41 +7,66 @@ from tests.helpers import finish, start
 triton = pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 INTERPRETED = """
-from tests.support.equivalence import engine_for, sample
-from curverl.ops import decode_cuda
-from curverl.rollouts.local import scheduler
-from curverl.rollouts.engine import SamplingParams, Request
+import torch
+from curverl.ops import decode_torch, decode_triton
+from curverl.ops.attention import Layer, Layout, Stores
 
-requests = [Request(list(range(5, 5 + n)), (n,), [0]) for n in (1, 20)]
-for family, changes in ("qwen3", {"head_dim": 24, "num_attention_heads": 6}), ("gemma2", {}):
-    engine, usual = engine_for(family, changes=changes), scheduler._attention_for
-    expected = sample(engine, SamplingParams(9), requests)
-    scheduler._attention_for, decode_cuda._TILE_BYTES = lambda _: decode_cuda.attention, 0
-    for ours, theirs in zip(sample(engine, SamplingParams(9), requests), expected, strict=True):
-        print(max(abs(a - b) for a, b in zip(ours.logprobs, theirs.logprobs, strict=True)))
-    scheduler._attention_for = usual
+torch.manual_seed(0)
+decode_triton._TILE_BYTES = 0
+# Length, prefix length, the prefix's blocks and the row's. Two rows share a prefix, and the last is a spare one.
+standing = torch.tensor([
+    [37, 19, 9, 2, 14, 5, 12, 1, 7, 10], [8, 19, 9, 2, 14, 3, 11, 0, 0, 0], [0, 8, 6, 0, 0, 13, 0, 0, 0, 0],
+    [3, 0, 0, 0, 0, 4, 0, 0, 0, 0], [0] * 10,
+])
+layout = Layout(standing[:, 0], standing[:, 1], standing[:, 2:5], standing[:, 5:])
+for parts, sharing, size, value_size, cap, window in (
+    (1, 3, 24, 8, None, None), (3, 3, 24, 8, None, None), (2, 1, 16, 16, 1.5, 45), (2, 2, 8, 8, None, 5),
+):
+    decode_triton._MOST_PARTS, decode_triton._PROGRAMS = 4, 10 * parts
+    layer = Layer(None, 0.3, cap, window)
+    qkv = [torch.randn(5, heads, 1, n) for heads, n in ((2 * sharing, size), (2, size), (2, value_size))]
+    keys, values = torch.randn(15, 2, 8, size), torch.randn(15, 2, 8, value_size)
+    results = []
+    for module in decode_triton, decode_torch:
+        stores = Stores(*[keys.clone()] * 2, values.clone())
+        if module is decode_torch:
+            stores = stores._replace(prefix_keys=keys, keys=keys.mT.contiguous().mT)
+        results.append([module.attention(lambda *_: stores, layout)(layer, *qkv), stores.keys, stores.values])
+    print(max(float((ours - theirs).abs().max()) for ours, theirs in zip(*results)))
+decode_triton.probe(torch.device("cpu"))
 """
 
 
-def test_interpreted_it_equals_the_cpus_attention(monkeypatch):
+def test_interpreted_it_attends_and_stores_as_torchs_attention_does(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # Triton reads this as it is imported.
     gaps = [float(line) for line in finish(start("-c", INTERPRETED)).split()]
     assert len(gaps) == 4
-    assert 0 < max(gaps) < 1e-4
+    assert all(0 < gap < 1e-5 for gap in gaps)
 
 
-@pytest.mark.parametrize(("dtype", "cap", "window"), [("bf16", 0, 0), ("fp32", 50.0, 4096)])
-def test_it_compiles_for_an_a100(dtype, cap, window, monkeypatch, tmp_path):
+def compiled(kernel, types, constants, capability):
     from triton.backends.compiler import GPUTarget
 
-    from curverl.ops.decode_cuda import _attend
+    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    named = dict(zip(kernel.arg_names[len(types) :], constants, strict=True))
+    # A launch tells the compiler that whole tensors are aligned, which lets it pipeline their loads.
+    aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if kind[0] == "*" and kind != "*i64"}
+    source = triton.compiler.ASTSource(kernel, signature, named, aligned)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32))
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "dtype", "cap", "window", "tile"),
+    [(80, 163, "bf16", 0, 0, 64), (80, 163, "fp32", 50.0, 4096, 32), (75, 64, "fp16", 0, 0, 64)],
+    ids=["A100 in bf16", "A100 in fp32", "T4 in fp16"],
+)
+def test_it_compiles_and_fits_the_card(capability, shared_kib, dtype, cap, window, tile, monkeypatch, tmp_path):
+    from curverl.ops.decode_triton import _attend, _merge
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = (0.1, cap, window, 2, 128, 128, 16, 128, 128, 32)
-    types = [f"*{dtype}"] * 8 + ["*i64"] * 3 + ["i32"] * 2 + ["constexpr"] * len(constants)
-    source = triton.compiler.ASTSource(
-        _attend,
-        dict(zip(_attend.arg_names, types, strict=True)),
-        dict(zip(_attend.arg_names[-len(constants) :], constants, strict=True)),
-    )
-    assert triton.compile(source, target=GPUTarget("cuda", 80, 32)).asm["cubin"]
+    types = [f"*{dtype}"] * 5 + ["*fp32"] * 2 + ["*i64"] * 4 + ["i32"]
+    attend = compiled(_attend, types, (0.1, cap, window, 32, 2, 128, 128, 16, 128, 128, tile), capability)
+    merge = compiled(_merge, ["*fp32", "*fp32", f"*{dtype}", "i32"], (128, 128, 32), capability)
+    for kernel in attend, merge:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= shared_kib * 1024

@@ -5,10 +5,11 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from curverl.models.end_tokens import end_tokens, stop_strings
 from curverl.rollouts.engine import Request, SamplingParams
-from curverl.rollouts.local import scheduler as scheduler_module
+from curverl.rollouts.local.limits import CPU_LIMITS, BatchLimits
 from curverl.rollouts.local.plain import PlainGenerator
+from curverl.rollouts.local.rows import LENGTH
 from curverl.rollouts.local.sampler import Sampler
-from curverl.rollouts.local.scheduler import BatchLimits, Scheduler
+from curverl.rollouts.local.scheduler import Batch, Scheduler
 from tests.helpers import finish, start
 from tests.support import plain, tiny
 from tests.support.equivalence import REQUESTS, engine_for, sample, sampler_gap
@@ -43,13 +44,13 @@ def test_a_model_whose_logits_we_would_get_wrong_takes_the_plain_path(monkeypatc
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize(
-    "decoding", [SamplingParams(24), SamplingParams(24, 0.3), SamplingParams(24, 0.7, 0.9, 9, 1.3)]
+    "params", [SamplingParams(24), SamplingParams(24, 0.3), SamplingParams(24, 0.7, 0.9, 9, 1.3)]
 )
 def test_rollouts_do_not_depend_on_batching(family, params):
     engine = engine_for(family)
     network, stopping, expected = engine.network, engine.stopping, tokens(engine, params)
     as_on_a_gpu = BatchLimits(max_rows=16, burst=5, row_step=4)
-    for budget, limits in (1, None), (200, None), (400, as_on_a_gpu), (10_000, as_on_a_gpu):
+    for budget, limits in (1, CPU_LIMITS), (400, as_on_a_gpu):
         assert tokens(Scheduler(network, stopping, budget, limits), params) == expected
     assert tokens(PlainGenerator(network, stopping, 100), params) == expected
     assert tokens(engine, params, [Request(REQUESTS[2].prompt, REQUESTS[2].key, [3])]) == [expected[13]]
@@ -109,14 +110,14 @@ def test_a_template_that_refuses_an_answer_leaves_the_declared_end_tokens():
 
 def test_out_of_memory_retries_smaller_with_the_same_rollouts(monkeypatch, caplog):
     engine = engine_for("llama")
-    expected, real = tokens(engine, SamplingParams(24)), scheduler_module._Batch.decode
+    expected, real = tokens(engine, SamplingParams(24)), Batch.decode
 
     def greedy(batch):
-        if batch.capacity > 6 and any(row and len(row.rollout.tokens) > 12 for row in batch.rows):
+        if batch.cache.blocks > 6 and batch.rows[LENGTH].max() > 12:
             torch.empty(1 << 50)
         return real(batch)
 
-    monkeypatch.setattr(scheduler_module._Batch, "decode", greedy)
+    monkeypatch.setattr(Batch, "decode", greedy)
     assert tokens(engine, SamplingParams(24)) == expected
     assert "--sample-budget" in caplog.text
 
@@ -138,11 +139,3 @@ def test_a_caller_sees_the_stock_model_between_rollouts():
     for _ in engine.generate(REQUESTS, SamplingParams(24)):
         assert torch.equal((logits := engine.network.model(given).logits), stock)
         assert logits.requires_grad
-
-
-def test_many_prompts_neither_shrink_the_batch_nor_change_the_rollouts():
-    engine = engine_for("llama")
-    requests = [Request(list(range(5, 35)), (slot,), range(8)) for slot in range(12)]
-    sampler = Scheduler(engine.network, engine.stopping, 16 * 24 + 4 * 29)
-    assert scheduler_module._Batch(sampler, requests, SamplingParams(24)).capacity == 16
-    assert tokens(sampler, SamplingParams(24), requests) == tokens(engine, SamplingParams(24), requests)

@@ -1,14 +1,17 @@
 """The start-up check that a fast path computes what the model's stock code computes, on the device in use."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 
+from curverl.models.hardware import is_out_of_memory
 from curverl.models.network import Network
 from curverl.models.widening import widened
 from curverl.ops import private
 from curverl.ops.attention import Layer
+from curverl.ops.toolchain import triton_obstacle
 
 Gap = Callable[[Network], float]  # between a fast path and the plain one
 
@@ -27,17 +30,38 @@ def prompts(network: Network) -> list[list[int]]:
 
 def obstacle(network: Network, logprob_gap: Gap, gradient_gap: Gap | None = None) -> str | None:
     """Why a fast path cannot serve this model, or None if it can."""
+    if network.device.type == "cuda":
+        triton_obstacle(network.device)  # Where Triton cannot run, this keeps torch's own operations off it.
     try:
         if reason := _other_layers(network):
             return reason
-        for what, dtype, gap in _gaps(network, logprob_gap, gradient_gap):
-            if not gap <= _TOLERANCES[what][dtype]:
-                return f"this model's {what} differ from those of its stock code by {gap:.2g}"
-    except torch.OutOfMemoryError:
-        raise
+        with _whole_fp32():
+            for what, dtype, gap in _gaps(network, logprob_gap, gradient_gap):
+                if not gap <= _TOLERANCES[what][dtype]:
+                    return f"this model's {what} differ from those of its stock code by {gap:.2g}"
     except Exception as error:  # Foreign model code can fail in any way on packed input.
+        if is_out_of_memory(error):
+            raise
         return f"this model does not run on packed input ({type(error).__name__}: {error})"
     return None
+
+
+@contextmanager
+def _whole_fp32() -> Iterator[None]:
+    """Without TF32 or bf16 inside fp32 products, whose rounding is beyond our tolerance."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    chosen = [backend.fp32_precision for backend in backends]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # It was left alone, and the backends were set one by one.
+        overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, chosen, strict=True):
+            backend.fp32_precision = precision
 
 
 def _gaps(network: Network, logprob_gap: Gap, gradient_gap: Gap | None) -> Iterator[tuple[str, torch.dtype, float]]:

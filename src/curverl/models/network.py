@@ -11,6 +11,7 @@ from transformers import AttentionInterface, PreTrainedModel, PreTrainedTokenize
 from curverl.ops import private
 from curverl.ops.attention import Attention, Layer
 from curverl.ops.head import soft_cap
+from curverl.ops.transfer import upload
 
 _ATTENTION_NAME = "curverl"
 
@@ -74,4 +75,4 @@ class Network:
         return logp_TV.gather(1, tokens[len(prompt) :, None])[:, 0], logp_TV
 
     def tensor(self, values: object, dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self.device)
+        return upload(torch.tensor(values, dtype=dtype, device="cpu"), self.device)

@@ -50,12 +50,22 @@ def frozen_linears(network: Network, rows: int) -> Forwards:
 
     def freeze(module: Any) -> Callable[[Tensor], Tensor]:
         weight = module.weight.detach()
-        if module in adapted:
+        if module in adapted and weight.is_cpu:
             weight = weight + module.get_delta_weight("default").detach()
         bias = None if module.bias is None else module.bias.detach().to(network.dtype)
-        return frozen_linear(weight.to(network.dtype), bias, rows)
+        linear = frozen_linear(weight.to(network.dtype), bias, rows)
+        if module not in adapted or weight.is_cpu:
+            return linear
+        down, up = (half["default"].weight.detach().to(network.dtype) for half in (module.lora_A, module.lora_B))
 
-    # A LoRA layer becomes one product, with its adapter folded in.
+        def with_adapter(x: Tensor) -> Tensor:
+            flat = x.flatten(0, -2).to(network.dtype)
+            output = linear(flat).addmm_(F.linear(flat, down), up.T, alpha=module.scaling["default"])
+            return output.view(*x.shape[:-1], -1)
+
+        return with_adapter
+
+    # On a CPU a LoRA layer becomes one product, with its adapter folded in. A GPU has no room for a second base.
     adapted = _adapted(network)
     inner = {module for layer in adapted for module in layer.modules()}
     return {module: freeze(module) for module in (set(_linears(network)) - inner) | adapted}

@@ -12,6 +12,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from curverl.models.network import Network
+from curverl.ops.attention import Attention
 from curverl.ops.packed_attention import PackedAttention, PrefixCache, Span
 
 T = TypeVar("T")
@@ -42,7 +43,8 @@ class Piece:
     offset: int = 0
 
 
-def _forward(network: Network, pieces: Sequence[Piece], attention: PackedAttention) -> Tensor:
+def run_pieces(network: Network, pieces: Sequence[Piece], attention: Attention) -> Tensor:
+    """The last hidden state of the pieces' tokens, end to end in one row."""
     tokens = [token for piece in pieces for token in piece.tokens]
     positions = [piece.offset + i for piece in pieces for i in range(len(piece.tokens))]
     return network.hidden(network.tensor([tokens]), network.tensor([positions]), attention)[0]
@@ -54,7 +56,7 @@ def read_prefixes(network: Network, prompts: Sequence[Sequence[int]]) -> PrefixC
     prefixes: PrefixCache = {}
     if any(piece.tokens for piece in pieces):
         spans = [Span(0, 0, [len(piece.tokens)]) for piece in pieces]
-        _forward(network, pieces, PackedAttention(spans, {}, record=prefixes))
+        run_pieces(network, pieces, PackedAttention(spans, {}, record=prefixes))
     return prefixes
 
 
@@ -65,4 +67,4 @@ def continue_prefixes(network: Network, pieces: Sequence[Piece], prefixes: Prefi
         for (prefix, offset), run in groupby(pieces, lambda piece: (piece.prefix, piece.offset))
         for lengths in batches([len(piece.tokens) for piece in run], int, _SHORT_SPAN)
     ]
-    return _forward(network, pieces, PackedAttention(spans, prefixes, record=None))
+    return run_pieces(network, pieces, PackedAttention(spans, prefixes, record=None))

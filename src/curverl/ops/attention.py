@@ -22,20 +22,20 @@ Attention = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
 
 
 class Layout(NamedTuple):
-    """Where the R rollouts that are being decoded stand in the cache."""
+    """Where the R rollouts that are being decoded stand in the cache. Block 0, which nobody owns, pads the tables."""
 
-    length_R: Tensor  # tokens that the row holds
+    length_R: Tensor  # the row's own tokens in the cache; its blocks have room for one more
     prefix_length_R: Tensor
-    prefix_R: Tensor  # its prefix's place
+    prefix_blocks_RP: Tensor
+    blocks_RW: Tensor
 
 
 class Stores(NamedTuple):
-    """One layer's cache, each (places, key heads, tokens, size)."""
+    """One layer's cache, each (blocks, key heads, tokens of a block, size)."""
 
-    keys: Tensor
-    values: Tensor
     prefix_keys: Tensor
-    prefix_values: Tensor
+    keys: Tensor  # the same memory, as it is laid out in a row's own blocks
+    values: Tensor
 
 
 # (a layer's module, its new key, its new value) -> its stores

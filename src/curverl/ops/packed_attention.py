@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from curverl.ops import private
 from curverl.ops.attention import Layer
 from curverl.ops.masked_attention import masked_attention
+from curverl.ops.transfer import upload
 
 # For each layer, the (keys, values) of each prefix.
 PrefixCache = dict[nn.Module, list[tuple[Tensor, Tensor]]]
@@ -37,7 +38,7 @@ class Span:
             visible = (distance >= 0) & ((owner[:end] == 0) | (owner[first:end, None] == owner[:end]))
             if window:
                 visible &= distance < window
-            self.biases[start, window] = torch.where(visible, 0.0, -torch.inf).to(query)
+            self.biases[start, window] = torch.where(upload(visible, query.device), 0.0, -torch.inf).to(query.dtype)
         return self.biases[start, window]
 
 
@@ -69,7 +70,7 @@ class PackedAttention:
         pieces = [(span, length) for span in self.spans for length in span.lengths if length]
         lengths, widths = [n for _, n in pieces], [span.offset + n for span, n in pieces]
         if self._bounds is None:
-            self._bounds = torch.tensor([[0, *lengths], [0, *widths]]).cumsum(1).to(query.device, torch.int32)
+            self._bounds = upload(torch.tensor([[0, *lengths], [0, *widths]]).cumsum(1).int(), query.device)
         joined = []
         for which, x in enumerate(own):
             parts = []

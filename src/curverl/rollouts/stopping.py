@@ -1,8 +1,9 @@
 """Where a rollout ends."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from curverl.models.end_tokens import end_tokens, stop_strings
@@ -17,6 +18,7 @@ class StopCriteria:
     tokenizer: PreTrainedTokenizerBase
     end_tokens: frozenset[int]
     model_stop: tuple[str, ...] = ()
+    _closers: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, network: Network) -> "StopCriteria":
@@ -29,8 +31,7 @@ class StopCriteria:
             rollout.text = self._continuation(prompt, tokens[:-1])
             return True
         if stops := params.stop + self.model_stop:
-            # A token holds at least one byte, so a new stop string lies within this many tokens.
-            tail = self._decode(tokens[-max(len(stop.encode()) for stop in stops) - 1 :])
+            tail = self._decode(tokens[-self.tail_tokens(params) :])
             if any(stop in tail or stop.strip() == tail.strip() for stop in stops):
                 text = self._continuation(prompt, tokens)
                 if ends := [text.index(stop) + len(stop) for stop in stops if stop in text]:
@@ -40,6 +41,25 @@ class StopCriteria:
             rollout.text, rollout.truncated = self._continuation(prompt, tokens), True
             return True
         return False
+
+    def tail_tokens(self, params: SamplingParams) -> int:
+        """A token holds at least one byte, so a new stop string lies within this many tokens."""
+        return max((len(stop.encode()) + 1 for stop in params.stop + self.model_stop), default=0)
+
+    def closers(self, tokens: np.ndarray, params: SamplingParams, vocabulary: int) -> np.ndarray:
+        """Which of `tokens` can hold the end of a stop string. `close` finds one only with such a token in the tail."""
+        if not (stops := params.stop + self.model_stop):
+            return np.zeros(tokens.shape, bool)
+        if stops not in self._closers:
+            self._closers[stops] = np.full(vocabulary, -1, np.int8)
+        known = self._closers[stops]
+        # Part of a character decodes as U+FFFD.
+        ends = {stop[-1:] for stop in stops} | {"\ufffd" for stop in stops if not stop[-1:].isascii()}
+        for token in set(tokens[known[tokens] < 0].tolist()):
+            text = self._decode([token]) + self._decode([token, token])  # The first token may lose a leading space.
+            known[token] = any(end in text for end in ends)
+        closing: np.ndarray = known[tokens] > 0
+        return closing
 
     def _continuation(self, prompt: Sequence[int], tokens: list[int]) -> str:
         # Some tokenizers drop a leading space, so decode behind the prompt's last token.

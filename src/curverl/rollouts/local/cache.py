@@ -1,48 +1,53 @@
-"""The decoder's keys and values: each prompt's prefix once, and a fixed row for each running rollout."""
+"""The decoder's keys and values, in blocks of a few tokens that rollouts and prefixes take and give back."""
 
-from typing import NamedTuple
+import heapq
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from curverl.ops.attention import Attention, Stores
-from curverl.ops.packed_attention import PrefixCache
+from curverl.ops.attention import Stores
 
 
-class Duplicates(NamedTuple):
-    """Rollouts that are the same so far pass through the layers once. Each still fills its own cache row."""
+class PagedCache:
+    """Blocks count from 1. The lowest free one is taken first, so a CPU never touches the pages that it can spare."""
 
-    first: Tensor  # the first row of each distinct rollout
-    of_row: Tensor  # each row's place in `first`
-
-    def around(self, attention: Attention) -> Attention:
-        return lambda layer, *qkv: attention(layer, *(x[self.of_row] for x in qkv))[self.first]
-
-
-class KVCache:
-    def __init__(self, rows: int, row_tokens: int, prefixes: int, prefix_tokens: int) -> None:
-        self._shapes = (rows, row_tokens), (prefixes, prefix_tokens)
+    def __init__(self, blocks: int, block: int, transposed_keys: bool) -> None:
+        """`block` is the tokens of a block. `transposed_keys` is for the attention that wants a row's keys so."""
+        self.blocks, self.block, self._transposed_keys = blocks, block, transposed_keys
         self._layers: dict[nn.Module, Stores] = {}
+        self._returned: list[int] = []  # a heap
+        self._highest = self._cleared = 0
+
+    @property
+    def used(self) -> int:
+        return self._highest - len(self._returned)
+
+    def take(self, count: int) -> list[int]:
+        taken = [heapq.heappop(self._returned) for _ in range(min(count, len(self._returned)))]
+        first, self._highest = self._highest + 1, self._highest + count - len(taken)
+        return [*taken, *range(first, self._highest + 1)]
+
+    def give_back(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            heapq.heappush(self._returned, block)
+
+    def clear_new(self) -> None:
+        """Call it between `take` and use. A weight of 0 does not hide a NaN that fresh memory may hold."""
+        if self._cleared < self._highest:
+            for stores in self._layers.values():
+                for store in stores.prefix_keys, stores.values:
+                    store[self._cleared + 1 : self._highest + 1].zero_()
+            self._cleared = self._highest
 
     def of(self, module: nn.Module, key: Tensor, value: Tensor) -> Stores:
         """Made on first use, to fit this key and value."""
         if module not in self._layers:
-            self._layers[module] = Stores(
-                *(
-                    x.new_zeros(count, x.shape[1], tokens, x.shape[3])
-                    for count, tokens in self._shapes
-                    for x in (key, value)
-                )
-            )
+            keys, values = (x.new_empty(1 + self.blocks, x.shape[1], self.block, x.shape[3]) for x in (key, value))
+            for store in keys, values:
+                store[: self._cleared + 1].zero_()
+            own_keys = keys.view(keys.mT.shape).mT if self._transposed_keys else keys
+            self._layers[module] = Stores(keys, own_keys, values)
         return self._layers[module]
 
-    def store_prefixes(self, places: list[int], prefixes: PrefixCache) -> None:
-        for module, pairs in prefixes.items():
-            stores = self.of(module, *pairs[0])
-            for place, pair in zip(places, pairs, strict=True):
-                for store, new in zip((stores.prefix_keys, stores.prefix_values), pair, strict=True):
-                    store[place, :, : new.shape[2]] = new[0]
-
-    def move(self, sources: Tensor, targets: Tensor, tokens: int) -> None:
-        for stores in self._layers.values():
-            for store in stores.keys, stores.values:
-                store[targets, :, :tokens] = store[sources, :, :tokens]
+    def close(self) -> None:
+        self._layers.clear()

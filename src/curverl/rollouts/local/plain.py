@@ -1,6 +1,6 @@
 """Sampling through the stock forward pass, for models that the fast path does not fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from curverl.models.network import Network
 from curverl.rollouts.engine import Request, Rollout, SamplingParams
-from curverl.rollouts.local.sampler import Sampler, append
+from curverl.rollouts.local.sampler import Sampler
 from curverl.rollouts.stopping import StopCriteria
 
 
@@ -18,11 +18,12 @@ class PlainGenerator:
     def __init__(self, network: Network, stopping: StopCriteria, token_budget: int) -> None:
         self.network, self.stopping, self.token_budget = network, stopping, token_budget
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> Iterator[Rollout]:
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> Generator[Rollout, None, None]:
         for number, request in enumerate(requests):
             rows = max(1, self.token_budget // (len(request.prompt) + params.max_new_tokens))
             for start in range(0, len(request.rollouts), rows):
-                rollouts = [Rollout(number, index) for index in request.rollouts[start : start + rows]]
+                indices = request.rollouts[start : start + rows]
+                rollouts = [Rollout(number, index, peak_rows=len(indices)) for index in indices]
                 self._generate(request, rollouts, params)
                 yield from rollouts
 
@@ -40,7 +41,9 @@ class PlainGenerator:
             tokens, figures = sampler.choose(logits.float(), streams, seen)
             for row, (token, (logprob, entropy)) in enumerate(zip(tokens.tolist(), figures.tolist(), strict=True)):
                 if not ended[row]:
-                    append(rollouts[row], token, logprob, entropy)
+                    rollouts[row].tokens.append(token)
+                    rollouts[row].logprobs.append(logprob)
+                    rollouts[row].entropy_sum += entropy
                     ended[row] = self.stopping.close(rollouts[row], request.prompt, params)
             return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
 

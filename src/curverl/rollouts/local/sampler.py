@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from curverl.rollouts.engine import Request, Rollout, SamplingParams
+from curverl.ops.transfer import upload
+from curverl.rollouts.engine import Request, SamplingParams
 
 _NUCLEUS_GUESS = 128
 
@@ -77,10 +78,10 @@ class Sampler:
 
     def _race(self, probs: Tensor, row_R: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
         # A GPU is still busy with the logits while the host draws these.
-        noise = torch.empty(len(streams), self.blocks + self.block, device="cpu", pin_memory=probs.is_cuda)
-        for stream, draws in zip(streams, noise.numpy(), strict=True):
-            draws[:] = stream.standard_exponential(len(draws))
-        noise = noise.to(probs.device, non_blocking=True).clamp_min_(1e-30)
+        draws = np.empty((len(streams), self.blocks + self.block), np.float32)
+        for stream, row in zip(streams, draws, strict=True):
+            row[:] = stream.standard_exponential(len(row))
+        noise = upload(draws, probs.device).clamp_min_(1e-30)
         if spare := self.blocks * self.block - self.vocabulary:
             probs = F.pad(probs, (0, spare))
         grid = probs.view(-1, self.blocks, self.block)
@@ -91,9 +92,3 @@ class Sampler:
 def _nucleus_floor(descending: Tensor, mass: Tensor | float) -> Tensor:
     last = (descending.cumsum(-1) < mass).sum(-1, keepdim=True)
     return descending.gather(1, last.clamp_max(descending.shape[1] - 1))
-
-
-def append(rollout: Rollout, token: int, logprob: float, entropy: float) -> None:
-    rollout.tokens.append(token)
-    rollout.logprobs.append(logprob)
-    rollout.entropy_sum += entropy

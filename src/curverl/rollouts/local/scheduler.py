@@ -1,217 +1,170 @@
-"""Continuous batching over shared prompts."""
+"""Continuous batching over a paged cache: which rollouts run, which are set aside, and which have ended."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from curverl.models import patches
 from curverl.models.network import Network
-from curverl.models.prefixes import batches, read_prefixes
-from curverl.ops import decode_cpu
-from curverl.ops.attention import Attention, Layout, StoresOf
-from curverl.ops.graphs import Graphs
 from curverl.rollouts.engine import Request, Rollout, SamplingParams
-from curverl.rollouts.local.cache import Duplicates, KVCache
-from curverl.rollouts.local.sampler import Sampler, append
+from curverl.rollouts.local.cache import PagedCache
+from curverl.rollouts.local.decoder import Decoder
+from curverl.rollouts.local.limits import CPU_LIMITS, BatchLimits
+from curverl.rollouts.local.prefill import Stretch, prefill
+from curverl.rollouts.local.rows import HELD, LENGTH, WATCHED, Job, Rows
+from curverl.rollouts.local.sampler import Sampler
 from curverl.rollouts.stopping import StopCriteria
 
-_PREFILL_TOKENS = 2048
+# A rollout is let in only if every row can then grow by this share of the tokens that must be computed for it,
+# and by the least headroom. Otherwise a full cache would compute the same rollout and drop it again, over and over.
+_HEADROOM_SHARE, _LEAST_HEADROOM = 1 / 8, 16
 
 
 @dataclass(frozen=True)
-class BatchLimits:
-    """How a device likes to decode."""
-
-    max_rows: int
-    burst: int = 1  # tokens between two looks at the results; a look makes the host wait for a GPU
-    row_step: int = 1
-
-    def padded(self, rows: int) -> int:
-        """At most four sizes to a doubling, so that few graphs are recorded."""
-        step = max(self.row_step, 1 << rows.bit_length() >> 3) if self.row_step > 1 else 1
-        return -(-rows // step) * step
-
-
-CPU_LIMITS = BatchLimits(max_rows=256)
-CUDA_LIMITS = BatchLimits(max_rows=1024, burst=16, row_step=16)
-
-
 class Scheduler:
-    def __init__(
-        self, network: Network, stopping: StopCriteria, token_budget: int, limits: BatchLimits | None = None
-    ) -> None:
-        """`token_budget` bounds the cached tokens, but one rollout always runs."""
-        self.network, self.stopping, self.token_budget = network, stopping, token_budget
-        self.limits = limits or (CUDA_LIMITS if network.device.type == "cuda" else CPU_LIMITS)
+    network: Network
+    stopping: StopCriteria
+    token_budget: int  # bounds the cached tokens, but one rollout always runs
+    limits: BatchLimits = CPU_LIMITS
 
-    def generate(self, requests: Sequence[Request], params: SamplingParams) -> Iterator[Rollout]:
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> Generator[Rollout, None, None]:
         if not any(request.rollouts for request in requests):
             return
-        batch = _Batch(self, requests, params)
-        faster = patches.frozen_linears(self.network, batch.capacity), patches.lean_norms(self.network)
-        while batch.waiting or batch.rows:
-            ended: list[Rollout] = []
-            # The caller runs outside this block, and so sees the stock model.
-            with self.network.own_attention(), patches.applied(*faster), torch.inference_mode():
-                while not ended and (batch.waiting or batch.rows):
-                    batch.admit()
-                    batch.close_gaps()
-                    ended = batch.decode()
-            yield from ended
+        with closing(Batch(self, requests, params)) as batch:
+            faster = patches.frozen_linears(self.network, batch.most_rows), patches.lean_norms(self.network)
+            try:
+                while not batch.is_done:
+                    ended: list[Rollout] = []
+                    # The caller runs outside this block, and so sees the stock model.
+                    with self.network.own_attention(), patches.applied(*faster), torch.inference_mode():
+                        while not ended:
+                            batch.schedule()
+                            ended = batch.decode()
+                    yield from ended
+            finally:
+                for patch in faster:
+                    patch.clear()  # An error's traceback keeps this frame.
 
 
-@dataclass
-class _Row:
-    rollout: Rollout
-    stream: np.random.Generator
-    history: Hashable  # equal for rows of one prompt that have drawn the same tokens
-
-
-def _attention_for(device: torch.device) -> Callable[[StoresOf, Layout], Attention]:
-    if device.type != "cuda":
-        return decode_cpu.attention
-    from curverl.ops import decode_cuda  # Triton comes with PyTorch's CUDA builds only.
-
-    return decode_cuda.attention
-
-
-class _Batch:
-    """The state of one `generate` call. Running rollouts fill the cache's first rows."""
+class Batch:
+    """The state of one `generate` call."""
 
     def __init__(self, scheduler: Scheduler, requests: Sequence[Request], params: SamplingParams) -> None:
         self.network, self.stopping, self.limits = scheduler.network, scheduler.stopping, scheduler.limits
-        self.requests, self.params = requests, params
-        self.sampler = Sampler(params, self.network.vocabulary)
-        self.waiting = deque(Rollout(r, i) for r, request in enumerate(requests) for i in request.rollouts)
-        self.unfinished = [len(request.rollouts) for request in requests]
-        self.rows: list[_Row | None] = []
-        self.prefix_places: dict[int, int] = {}
+        self.requests, self.params, self.sampler = requests, params, Sampler(params, self.network.vocabulary)
+        self.unstarted = deque((r, i) for r, request in enumerate(requests) for i in request.rollouts)
+        self.waiting: deque[Job] = deque()  # those set aside, oldest first, and then the next to start
+        self.prefixes: dict[int, Stretch] = {}
+        self.running: Counter[int] = Counter()  # rows by request
 
-        self.row_tokens = params.max_new_tokens
-        self.prefix_tokens = max(1, *(len(request.prompt) - 1 for request in requests))
-        prompts = sum(map(bool, self.unfinished))
-
-        def prefixes_for(rows: int) -> int:
-            # Twice what whole groups need, since a group's slowest rollout keeps its prefix.
-            return min(prompts, rows, 2 * -(-rows * prompts // len(self.waiting)))
-
-        fitting = (
-            rows
-            for rows in range(min(self.limits.max_rows, len(self.waiting)), 1, -1)
-            if rows * self.row_tokens + prefixes_for(rows) * self.prefix_tokens <= scheduler.token_budget
+        block = self.limits.block
+        prefix_tokens = sorted((len(request.prompt) - 1 for request in requests if request.rollouts), reverse=True)
+        prefix_blocks, row_blocks = (
+            [-(-tokens // block) for tokens in prefix_tokens],
+            -(-params.max_new_tokens // block),
         )
-        self.capacity = next(fitting, 1)
-        self.prefix_capacity = prefixes_for(self.capacity)
-        self.cache = KVCache(self.capacity, self.row_tokens, self.prefix_capacity, self.prefix_tokens)
-        self.attention = _attention_for(self.network.device)
-        self.graphs = Graphs() if self.network.device.type == "cuda" else None
-        self.seen: Tensor | None = None
-        if params.repetition_penalty != 1:
-            shape = (self.capacity, self.network.vocabulary)
-            self.seen = torch.zeros(shape, dtype=torch.bool, device=self.network.device)
+        self.most_rows = max(min(self.limits.max_rows, len(self.unstarted), scheduler.token_budget // block), 1)
+        usable = self.most_rows * row_blocks + sum(prefix_blocks[: self.most_rows])
+        self.budget = min(scheduler.token_budget // block, usable)
+        self.cache = PagedCache(max(self.budget, prefix_blocks[0] + row_blocks), block, not self.limits.triton)
+        self.rows = Rows(self.cache, self.most_rows, prefix_tokens[0], params.max_new_tokens)
+        self.decoder = Decoder(self.network, self.sampler, self.rows, self.limits, self.most_rows)
+        self.end_tokens = np.isin(np.arange(self.network.vocabulary), list(self.stopping.end_tokens))
+        self.tail_tokens = self.stopping.tail_tokens(params)
 
-    def admit(self) -> None:
-        """Give free rows to waiting rollouts."""
-        self.rows += [None] * min(self.capacity - len(self.rows), len(self.waiting))
-        new_requests = []
-        for place, row in enumerate(self.rows):
-            if row is None and self.waiting:
-                if (
-                    self.waiting[0].request not in self.prefix_places
-                    and len(self.prefix_places) == self.prefix_capacity
-                ):
-                    break
-                rollout = self.waiting.popleft()
-                request = self.requests[rollout.request]
-                self.rows[place] = _Row(rollout, self.sampler.stream(request, rollout.index), rollout.request)
-                if rollout.request not in self.prefix_places:
-                    free = set(range(self.prefix_capacity)).difference(self.prefix_places.values())
-                    self.prefix_places[rollout.request] = min(free)
-                    new_requests.append(rollout.request)
-                if self.seen is not None:
-                    self.seen[place].zero_()[list(request.prompt)] = True
-        for pack in batches(new_requests, lambda r: len(self.requests[r].prompt), _PREFILL_TOKENS):
-            prefixes = read_prefixes(self.network, [self.requests[r].prompt for r in pack])
-            self.cache.store_prefixes([self.prefix_places[r] for r in pack], prefixes)
+    @property
+    def is_done(self) -> bool:
+        return not (self.rows.jobs or self.waiting or self.unstarted)
 
-    def close_gaps(self) -> None:
-        count = len(self.rows) - self.rows.count(None)
-        gaps = [place for place in range(count) if self.rows[place] is None]
-        if movers := {place: row for place, row in enumerate(self.rows) if row and place >= count}:
-            sources, targets = self.network.tensor([list(movers), gaps])
-            self.cache.move(sources, targets, max(len(row.rollout.tokens) for row in movers.values()))
-            if self.seen is not None:
-                self.seen[targets] = self.seen[sources]
-            for gap, row in zip(gaps, movers.values(), strict=True):
-                self.rows[gap] = row
-        del self.rows[count:]
+    def close(self) -> None:
+        self.decoder.close()
+        self.cache.close()
+
+    def schedule(self) -> None:
+        """Settle which rollouts run the next burst, and get their blocks ready."""
+        stretches = self._admit()
+        self._make_room()
+        self.rows.grow(self.rows.wanted(self.limits.burst))
+        self.cache.clear_new()
+        prefill(self.network, self.cache, stretches, self.limits.prefill_tokens)
 
     def decode(self) -> list[Rollout]:
         """Extend every row by one burst of tokens, and return the rollouts that ended."""
-        rows = [row for row in self.rows if row is not None]
-        if not rows:
-            return []
-        tokens, figures = self._burst(rows, self._standing(rows))
-        ended = []
-        for place, (rollout, new, logged) in enumerate(
-            zip((row.rollout for row in rows), tokens.tolist(), figures.tolist(), strict=True)
-        ):
-            for token, (logprob, entropy) in zip(new, logged, strict=True):
-                append(rollout, token, logprob, entropy)
-                if self.stopping.close(rollout, self.requests[rollout.request].prompt, self.params):
-                    ended.append(rollout)
-                    self.rows[place] = None
-                    self.unfinished[rollout.request] -= 1
-                    if not self.unfinished[rollout.request]:
-                        del self.prefix_places[rollout.request]
-                    break
-        return ended
+        rows, params = self.rows, self.params
+        tokens_RT, figures_RT2 = (x.cpu().numpy() for x in self.decoder.burst())
+        length_RT = rows.append(tokens_RT, figures_RT2)
+        closers_RT = self.stopping.closers(tokens_RT, params, self.network.vocabulary)
+        watched_RT = np.maximum.accumulate(
+            np.where(closers_RT, length_RT + self.tail_tokens - 1, rows[WATCHED][:, None]), 1
+        )
+        rows[WATCHED][:] = watched_RT[:, -1]
+        may_end_RT = self.end_tokens[tokens_RT] | (length_RT <= watched_RT) | (length_RT == params.max_new_tokens)
+        goes_on_R = np.ones(len(rows), bool)
+        for row, length in zip(may_end_RT.nonzero()[0].tolist(), length_RT[may_end_RT].tolist(), strict=True):
+            if goes_on_R[row]:
+                rollout = rows.rollout(row, length)
+                goes_on_R[row] = not self.stopping.close(rollout, self.requests[rollout.request].prompt, params)
+        return [] if goes_on_R.all() else [job.rollout for job in self._keep(goes_on_R)]
 
-    def _standing(self, rows: list[_Row]) -> Tensor:
-        """Each row's newest token, above its `Layout`. Spare rows hold nothing, in cache rows that no rollout owns."""
-        columns = []
-        for rollout in (row.rollout for row in rows):
-            prompt, prefix = self.requests[rollout.request].prompt, self.prefix_places[rollout.request]
-            columns.append(((rollout.tokens or prompt)[-1], len(rollout.tokens), len(prompt) - 1, prefix))
-        spare = min(self.limits.padded(len(rows)), self.capacity) - len(rows)
-        return self.network.tensor(columns + [(0, 0, 0, 0)] * spare).T.contiguous()
+    def _admit(self) -> list[Stretch]:
+        """Start waiting rollouts, in order, while there is room. Returns what the cache must be filled with."""
+        rows, stretches = self.rows, []
+        job = self._next()
+        self._drop_prefixes(job.rollout.request if job else None)
+        while job and len(rows) < self.most_rows:
+            number, tokens = job.rollout.request, job.rollout.tokens
+            prompt = self.requests[number].prompt
+            prefix_tokens = 0 if number in self.prefixes else len(prompt) - 1
+            headroom = max(int((prefix_tokens + len(tokens)) * _HEADROOM_SHARE), _LEAST_HEADROOM, self.limits.burst)
+            needed = rows.blocks_for(prefix_tokens) + rows.blocks_for(min(len(tokens) + headroom, rows.new_tokens))
+            if rows.jobs and self.cache.used + needed + rows.wanted(headroom).sum() > self.budget:
+                break
+            if number not in self.prefixes:
+                self.prefixes[number] = Stretch(prompt[:-1], self.cache.take(rows.blocks_for(prefix_tokens)))
+                stretches.append(self.prefixes[number])
+            # Running rows have histories from 0 up. New rollouts of one prompt share theirs; resumed ones do not.
+            history = -1 - (len(self.requests) + len(rows) if tokens else number)
+            stretches.append(rows.add(self.waiting.popleft(), prompt, self.prefixes[number], history, self.tail_tokens))
+            self.decoder.note_added(prompt, tokens)
+            self.running[number] += 1
+            job = self._next()
+        return stretches
 
-    def _burst(self, rows: list[_Row], standing: Tensor) -> tuple[Tensor, Tensor]:
-        count, network, streams = len(rows), self.network, [row.stream for row in rows]
-        # A recorded graph has fixed shapes, and a GPU gains little from fewer rows.
-        duplicates = self._duplicates(rows) if self.limits.burst == self.limits.row_step == 1 else None
+    def _next(self) -> Job | None:
+        if self.unstarted and not self.waiting:
+            number, index = self.unstarted.popleft()
+            self.waiting.append(Job(Rollout(number, index), self.sampler.stream(self.requests[number], index)))
+        return self.waiting[0] if self.waiting else None
 
-        def hidden(standing: Tensor) -> Tensor:
-            token_R, layout = standing[0], Layout(*standing[1:])
-            position_R, attention = layout.prefix_length_R + layout.length_R, self.attention(self.cache.of, layout)
-            if duplicates:
-                token_R, position_R, attention = (
-                    token_R[duplicates.first],
-                    position_R[duplicates.first],
-                    duplicates.around(attention),
-                )
-            return network.hidden(token_R[:, None], position_R[:, None], attention)[:, 0]
+    def _make_room(self) -> None:
+        """Set the newest rollouts aside, until the others can run a burst. None was just admitted in that case."""
+        rows = self.rows
+        while (lack := self.cache.used + (wanted := rows.wanted(self.limits.burst)).sum() - self.budget) > 0:
+            if self._drop_prefixes(None):
+                continue
+            if len(rows) == 1:
+                return
+            # As many as it takes, but those of one prompt at most, since its prefix may then go too.
+            first, freed, number = len(rows), 0, rows.jobs[-1].rollout.request
+            while first > 1 and freed < lack and rows.jobs[first - 1].rollout.request == number:
+                first -= 1
+                freed += rows[HELD][first] + wanted[first]
+                rows.rollout(first, rows[LENGTH][first])
+            self.waiting.extendleft(reversed(self._keep(np.arange(len(rows)) < first)))
 
-        seen = None if self.seen is None else self.seen[:count]
-        token_R, length_R = standing[:2, :count]
-        drawn = []
-        for _ in range(min(self.limits.burst, self.row_tokens - min(len(row.rollout.tokens) for row in rows))):
-            logits_UV = network.logits((self.graphs.run(hidden, standing) if self.graphs else hidden(standing))[:count])
-            drawn.append(self.sampler.choose(logits_UV, streams, seen, duplicates.of_row if duplicates else None))
-            token_R.copy_(drawn[-1][0])
-            # A row that ends inside the burst runs on, within bounds, and its surplus is dropped.
-            length_R.add_(1).clamp_max_(self.row_tokens - 1)
-        return torch.stack([token for token, _ in drawn], 1), torch.stack([figure for _, figure in drawn], 1)
+    def _keep(self, kept_R: np.ndarray) -> list[Job]:
+        gone = self.rows.keep(kept_R)
+        self.decoder.note_kept(kept_R)
+        self.running -= Counter(job.rollout.request for job in gone)
+        return gone
 
-    def _duplicates(self, rows: list[_Row]) -> Duplicates | None:
-        places: dict[Hashable, int] = {}
-        of_row = [places.setdefault((row.history, *row.rollout.tokens[-1:]), len(places)) for row in rows]
-        histories = [object() for _ in places]
-        for row, place in zip(rows, of_row, strict=True):
-            row.history = histories[place]
-        first = np.unique(of_row, return_index=True)[1]
-        return Duplicates(self.network.tensor(first), self.network.tensor(of_row)) if len(places) < len(rows) else None
+    def _drop_prefixes(self, spared: int | None) -> bool:
+        """Free those that no row reads, but for one that is about to be. Returns whether there were any."""
+        idle = self.prefixes.keys() - self.running.keys() - {spared}
+        for number in idle:
+            self.cache.give_back(self.prefixes.pop(number).blocks)
+        return bool(idle)
