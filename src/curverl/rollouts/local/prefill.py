@@ -52,7 +52,7 @@ def _fill(network: Network, cache: PagedCache, pack: list[tuple[Stretch, range]]
         return both[0], both[1], [len(part) for _, part in parts]
 
     def read(store: Tensor, blocks: Tensor, places: Tensor, lengths: list[int]) -> Sequence[Tensor]:
-        return store[blocks, :, places].transpose(0, 1)[None].split(lengths, 2)
+        return torch.split(store[blocks, :, places].transpose(0, 1)[None], lengths, 2)
 
     pieces = [Piece(s.tokens[part.start : part.stop], n, s.offset + part.start) for n, (s, part) in enumerate(pack)]
     packed = PackedAttention([Span(piece.prefix, piece.offset, [len(piece.tokens)]) for piece in pieces], {}, None)

@@ -96,7 +96,7 @@ class Rows:
 
     def append(self, tokens_RT: np.ndarray, figures_RT2: np.ndarray) -> np.ndarray:
         """Take a burst's tokens and their (log-probability, entropy). Returns the length that each token makes."""
-        length_RT = self[LENGTH][:, None] + np.arange(1, tokens_RT.shape[1] + 1)
+        length_RT: np.ndarray = self[LENGTH][:, None] + np.arange(1, tokens_RT.shape[1] + 1)
         counts = length_RT <= self.new_tokens
         block, place = np.divmod(length_RT[counts] - 1, self.cache.block)
         slots = self._state[counts.nonzero()[0], self._own + block], place

@@ -61,15 +61,13 @@ class Batch:
         self.prefixes: dict[int, Stretch] = {}
         self.running: Counter[int] = Counter()  # rows by request
 
-        block = self.limits.block
+        block, rollouts = self.limits.block, len(self.unstarted)
         prefix_tokens = sorted((len(request.prompt) - 1 for request in requests if request.rollouts), reverse=True)
-        prefix_blocks, row_blocks = (
-            [-(-tokens // block) for tokens in prefix_tokens],
-            -(-params.max_new_tokens // block),
-        )
-        self.most_rows = max(min(self.limits.max_rows, len(self.unstarted), scheduler.token_budget // block), 1)
-        usable = self.most_rows * row_blocks + sum(prefix_blocks[: self.most_rows])
-        self.budget = min(scheduler.token_budget // block, usable)
+        row_blocks, *prefix_blocks = (-(-tokens // block) for tokens in (params.max_new_tokens, *prefix_tokens))
+        self.most_rows = max(min(self.limits.max_rows, rollouts, scheduler.token_budget // block), 1)
+        # Twice what whole groups need, since a group's slowest rollout keeps its prefix.
+        prefixes = min(self.most_rows, 2 * -(-self.most_rows * len(prefix_blocks) // rollouts))
+        self.budget = min(scheduler.token_budget // block, self.most_rows * row_blocks + sum(prefix_blocks[:prefixes]))
         self.cache = PagedCache(max(self.budget, prefix_blocks[0] + row_blocks), block, not self.limits.triton)
         self.rows = Rows(self.cache, self.most_rows, prefix_tokens[0], params.max_new_tokens)
         self.decoder = Decoder(self.network, self.sampler, self.rows, self.limits, self.most_rows)
