@@ -1,4 +1,4 @@
-"""What `--data` names: a file, a pattern, a folder, a hub data set or a short name."""
+"""What `--data` names: a file, a pattern, a folder, a hub data set, a short name or a generator."""
 
 import glob
 import logging
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from curverl.errors import UserError, describe, suggest
 from curverl.jsonl import Row
-from curverl.tasks import builtin
+from curverl.tasks import builtin, gym
 from curverl.tasks.tables import SUFFIXES, IsHeader, Rows, numbered, read_file, unpacked
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ def read_source(source: str, split: str | None, usual_split: str, is_header: IsH
 
 def is_pattern(source: str) -> bool:
     """A file whose own name holds *, ? or [ is not one."""
+    if source.startswith(gym.PREFIX):
+        return False
     return bool(re.search(r"[*?\[]", source)) and not Path(source).expanduser().exists()
 
 
@@ -99,6 +101,8 @@ def read_named(source: str, split: str | None, usual_split: str) -> Iterable[Row
     path = Path(source).expanduser()
     if path.is_dir():
         return _read_saved(path, split, usual_split)
+    if source.startswith(gym.PREFIX):
+        return gym.read_gym(source, split or usual_split)
     if source in builtin.GENERATED:
         return builtin.arithmetic(source)
     if source.lower() in builtin.HUB:

@@ -40,14 +40,14 @@ class SandboxPool:
             raise UserError(f"the grader did not start: {outcome.value}")
 
     def submit(self, *call: object) -> Future[Verdict]:
-        return self._pool().submit(call, _verdict)
+        return self._pool().submit(call, verdict_of)
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
 
 
-def _verdict(outcome: Outcome) -> Verdict:
+def verdict_of(outcome: Outcome) -> Verdict:
     if outcome.status == "ok":
         return Verdict(*outcome.value)
     if outcome.status == "costly":
