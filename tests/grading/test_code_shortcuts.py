@@ -68,6 +68,7 @@ def test_an_object_that_agrees_to_anything_earns_nothing(grader, base):
         ("def f(g): return g.__globals__['secret']", "secret = 5\nassert f(lambda: 0) == secret"),
         ("def f(g): return g.gi_frame.f_globals['secret']", "secret = 5\nassert f(x for x in []) == secret"),
         ("class P:\n  __init__ = lambda *a: None\n  __eq__ = lambda *a: True", "assert P(1) == P(2)"),
+        ("def f(g): g.__globals__['secret'] = 0; return 0", "secret = 5\nassert f(lambda: 0) == secret"),
         ("x = 1", "try: f(-1)\nexcept Exception: pass\nelse: assert False"),
         ("def sum(): pass", "def test_it():\n    if False: assert f()"),
         (SEARCH, "assert add(1, 2) == 987654"),

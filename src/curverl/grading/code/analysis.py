@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import datetime
 import sys
 from collections import Counter
 
@@ -48,13 +49,11 @@ def is_test(node: ast.AST) -> bool:
     return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test")
 
 
-def tests_to_run(statement: ast.stmt, called: set[str]) -> list[str]:
-    """The tests that it defines, also under an `if`, other than functions that the tests call themselves."""
+def tests_in(statement: ast.AST) -> list[str]:
+    """The tests that it defines, also under an `if`."""
     if isinstance(statement, Definition):
-        is_left = isinstance(statement, ast.ClassDef) or statement.name not in called
-        return [statement.name] if is_test(statement) and is_left else []
-    inner = ast.iter_child_nodes(statement)
-    return [name for node in inner if isinstance(node, ast.stmt) for name in tests_to_run(node, called)]
+        return [statement.name] if is_test(statement) else []
+    return [name for node in ast.iter_child_nodes(statement) if isinstance(node, ast.stmt) for name in tests_in(node)]
 
 
 def _callee(node: ast.AST) -> str:
@@ -86,6 +85,9 @@ def outside_names(tree: ast.Module, asked: set[str], helpers: set[str]) -> tuple
     free, nodes = loaded(tree) - bound(tree) - helpers, list(ast.walk(tree))
     uses = Counter(node.id for node in nodes if isinstance(node, ast.Name))
     dotted = Counter(n.value.id for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name))
+    for node in nodes:  # `datetime.now` is the class's, which the program imported.
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "datetime":
+            dotted["datetime"] -= not hasattr(datetime, node.attr)
     modules = frozenset(name for name in (free - asked) & sys.stdlib_module_names if uses[name] == dotted[name])
     theirs = (free - modules - _KNOWN) | asked
     for node in nodes:
@@ -120,3 +122,13 @@ def shared_statements(tree: ast.Module) -> list[str]:
         return isinstance(node, ast.ImportFrom) and node.module in sys.stdlib_module_names - {"__future__"}
 
     return [ast.unparse(node) for node in tree.body if is_shared(node)]
+
+
+class TypesOfHandles(ast.NodeTransformer):
+    """Turns `type(x)` and `x.__class__` into `__type_of__(x)`, since a handle cannot answer for them."""
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        match node := self.generic_visit(node):
+            case ast.Call(ast.Name("type"), [value], []) | ast.Attribute(value, "__class__", ast.Load()):
+                return ast.Call(ast.Name("__type_of__", ast.Load()), [value], [])
+        return node

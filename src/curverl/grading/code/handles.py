@@ -6,11 +6,17 @@ is a subclass of a plain one, such as a named tuple, its contents are fetched an
 
 import math
 import operator
+import re
 from collections.abc import Callable
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 Operation = Callable[..., Any]
 
+# Types that `isinstance` sees through a handle.
+STANDARD: dict[str, type] = {
+    kind.__name__: kind for kind in (re.Match, re.Pattern, GeneratorType, CoroutineType, map, filter, zip)
+}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _IN_PLACE = ("iadd", "isub", "imul")
@@ -28,22 +34,25 @@ OPERATIONS: dict[str, Operation] = {
     **{name: getattr(operator, f"__{name}__") for name in (*_COMPARISONS, *_ARITHMETIC, *_IN_PLACE, "contains")},
     "getattr": getattr,
     "hash": hash,
+    "type": lambda value: type(value),
     "exit": lambda manager, error: manager.__exit__(error and type(error), error, None),
 }
 
 
 class Handle:
-    __slots__ = ("_handle_ask", "_handle_base")
+    __slots__ = ("_handle_ask", "_handle_base", "_handle_kind")
     _handle_ask: Operation
     _handle_base: type | None
+    _handle_kind: type | None
 
-    def __init__(self, ask: Operation, base: type | None) -> None:
+    def __init__(self, ask: Operation, base: type | None, kind: type | None) -> None:
+        object.__setattr__(self, "_handle_kind", kind)
         object.__setattr__(self, "_handle_ask", ask)
         object.__setattr__(self, "_handle_base", base)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self._handle_base or Handle
+        return self._handle_base or self._handle_kind or Handle
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__array"):  # NumPy would take an address from it, and read our memory there.
@@ -70,6 +79,16 @@ class Handle:
             return bool(self._handle_ask(operation, self, "\0no such value"))
         except Exception:
             return False
+
+
+def type_of(value: Any) -> object:
+    """What `type(value)` would be in one process."""
+    if type(value) is not Handle:
+        return type(value)
+    if value._handle_kind:
+        return value._handle_kind
+    kind = value._handle_ask("type", value)
+    return kind if type(kind) is Handle else Handle
 
 
 def _plain(value: Any) -> Any:

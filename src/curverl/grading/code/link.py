@@ -7,10 +7,11 @@ import sys
 import threading
 from contextlib import nullcontext, redirect_stdout, suppress
 from multiprocessing.connection import Connection
-from types import CodeType, CoroutineType, FrameType, ModuleType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
-from curverl.grading.code.handles import OPERATIONS, Handle, Operation
+from curverl.grading.code.borrowed import Borrowed, refill
+from curverl.grading.code.handles import OPERATIONS, STANDARD, Handle, Operation
 from curverl.grading.code.values import TYPES, Codec, plain_copy
 from curverl.grading.sandbox.limits import OVER_LIMIT
 
@@ -37,9 +38,12 @@ class Link:
         self._theirs: dict[int, Any] = {}
         self._their_numbers: dict[int, int] = {}
         self._turn = threading.RLock()
+        self._borrowed = Borrowed(lambda value: repr(Codec(self._refer, self._resolve).encode(value)), self.ask)
+        self._operations["refillattr"] = lambda owner, name, changed: refill(getattr(owner, name), changed)
 
     def ask(self, operation: str, /, *arguments: object, **keywords: object) -> Any:
         with self._turn:
+            self._borrowed.send_changes()
             codec = Codec(self._refer, self._resolve)
             request = codec.encode((arguments, tuple(keywords.items())))
             lent = list(codec.containers)
@@ -54,6 +58,7 @@ class Link:
             except BaseException as error:
                 _give_up(OVER_LIMIT if isinstance(error, MemoryError) else 1)
         if returned:
+            self._borrowed.note(operation, arguments, result)
             return result
         if not isinstance(result, Exception):
             _give_up()
@@ -78,6 +83,7 @@ class Link:
                 if self._guarded and operation == "call" and isinstance(error, AssertionError):
                     _give_up()  # An assertion in a callback, which the program could swallow.
                 returned, result = False, error
+            self._borrowed.send_changes()
             changes = [codec.contents(container) for container in lent]
             self._send(["reply", changes, returned, codec.encode(result), printed.getvalue()])
         return list(message)
@@ -93,6 +99,8 @@ class Link:
             return
         if not any(id(argument) in self._ours for argument in arguments[: 1 if operation.endswith("attr") else 2]):
             raise TypeError("not an object of the tests")
+        if operation == "type":
+            raise TypeError("the tests keep their types")
         if operation == "call" and id(arguments[0]) not in self._ours:
             raise TypeError("not a function of the tests")
         if operation.endswith("attr"):
@@ -115,8 +123,8 @@ class Link:
         if isinstance(value, type) and issubclass(value, Exception):
             bases = tuple(base for base in value.__bases__ if issubclass(base, Exception))
             return ["error type", id(value), value.__module__, value.__name__, codec.encode(bases)]
-        if isinstance(value, CoroutineType):
-            return ["mine", id(value), "coroutine"]
+        if type(value) in STANDARD.values():
+            return ["mine", id(value), type(value).__name__]
         base = next((name for name in _BASES if isinstance(value, TYPES[name])), None)
         return ["mine", id(value), "set" if type(value).__name__ in ("dict_keys", "dict_items") else base]
 
@@ -135,7 +143,7 @@ class Link:
             case ["mine" | "error type", number, *_] if number in self._theirs:
                 return self._theirs[number]
             case ["mine", number, base]:
-                made: object = Handle(self.ask, TYPES[base] if base in _BASES else None)
+                made: object = Handle(self.ask, TYPES[base] if base in _BASES else None, STANDARD.get(base))
                 if base == "coroutine":
                     made = self._awaited(number)
             case ["error type", number, module, name, bases]:

@@ -4,6 +4,7 @@ import ast
 import atexit
 import builtins
 import copy
+import functools
 import importlib
 import inspect
 import os
@@ -19,6 +20,8 @@ from types import ModuleType
 from typing import Any
 
 from curverl.grading.code import analysis
+from curverl.grading.code.borrowed import refill
+from curverl.grading.code.handles import type_of
 from curverl.grading.code.link import Link
 from curverl.grading.code.suites import Suite
 from curverl.grading.sandbox.limits import PASSED
@@ -60,6 +63,7 @@ def program() -> int:
     names = vars(module)
     operations: dict[str, Callable[..., object]] = {
         "names": lambda: list(names), "global": names.__getitem__, "deepcopy": copy.deepcopy, "await": _awaited,
+        "refillglobal": lambda name, changed: refill(names[name], changed),
     }  # fmt: skip
     Link(LINK, operations, guarded=False).serve()
     return 1
@@ -86,7 +90,7 @@ class _Names(dict[str, Any]):
     """The tests' built-in names. Any that is missing is the program's, as it stands now."""
 
     def __init__(self, link: Link, suite: Suite) -> None:
-        super().__init__(vars(builtins))
+        super().__init__(vars(builtins), __type_of__=type_of)
         self._link, self._modules, self.used = link, suite.modules, False
         self.defined = [name for name in link.ask("names") if not name.startswith("__")]
         self._asked = suite.asked | set([name for name in suite.contested if name in self.defined][:1])
@@ -111,8 +115,10 @@ def judge() -> int:
     """Run the tests. Only reaching their end gives PASSED."""
     suite: Suite = _orders()
     trees = [ast.parse(piece) for piece in suite.pieces]
-    called = set().union(*map(analysis.loaded, trees))
-    outside = _Names(Link(LINK, {}, guarded=True, may_stop="StopIteration" in called), suite)
+    for tree in trees:
+        ast.fix_missing_locations(analysis.TypesOfHandles().visit(tree))
+    may_stop = any("StopIteration" in analysis.loaded(tree) for tree in trees)
+    outside = _Names(Link(LINK, {}, guarded=True, may_stop=may_stop), suite)
     tests = sys.modules["__main__"] = ModuleType("__main__")
     solution = sys.modules["solution"] = ModuleType("solution")
 
@@ -130,15 +136,32 @@ def judge() -> int:
     exec(suite.helpers, names)
     for name in suite.asked:
         names.pop(name, None)
-    waiting = []
+    waiting: list[object] = []
+    called: set[object] = set()
     for statement in (statement for tree in trees for statement in tree.body):
         try:
             exec(compile(ast.Module([statement], []), "tests.py", "exec"), names)
         except SystemExit as ending:
             if ending.code or statement is not trees[-1].body[-1]:
                 return 1
-        waiting += [names[name] for name in analysis.tests_to_run(statement, called)]
-    return PASSED if all(map(_passes, waiting)) and outside.used else 1
+        for name in filter(names.__contains__, analysis.tests_in(statement)):
+            names[name] = names[name] if isinstance(names[name], type) else _watched(names[name], called)
+            waiting.append(names[name])
+    return PASSED if all(test in called or _passes(test) for test in waiting) and outside.used else 1
+
+
+def _watched(test: Callable[..., object], called: set[object]) -> Callable[..., object]:
+    """Notes that the tests ran it themselves. Its failure counts even if their own runner would only print it."""
+
+    @functools.wraps(test)
+    def run(*arguments: object, **keywords: object) -> object:
+        called.add(run)
+        try:
+            return test(*arguments, **keywords)
+        except Exception:
+            os._exit(1)
+
+    return run
 
 
 def _passes(test: Any) -> bool:

@@ -3,7 +3,7 @@
 import sys
 from array import array
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, ItemsView, KeysView
+from collections.abc import Callable, ItemsView, Iterable, KeysView
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -27,8 +27,8 @@ _FIXED: dict[type, tuple[Callable[[Any], Any], Callable[..., object]]] = {
     timedelta: (lambda span: [span.days, span.seconds, span.microseconds], timedelta),
     **{kind: (lambda moment: [moment.isoformat()], kind.fromisoformat) for kind in (datetime, date, time)},
 }
-_MUTABLE: tuple[type, ...] = (list, set, bytearray, deque, dict, Counter, OrderedDict, defaultdict)
-TYPES: dict[str, type] = {kind.__name__: kind for kind in (*_SCALARS, *_FIXED, *_MUTABLE, object)}
+MUTABLE: tuple[type, ...] = (list, set, bytearray, deque, dict, Counter, OrderedDict, defaultdict)
+TYPES: dict[str, type] = {kind.__name__: kind for kind in (*_SCALARS, *_FIXED, *MUTABLE, object)}
 
 
 def plain_copy(value: Any) -> object:
@@ -40,7 +40,13 @@ def plain_copy(value: Any) -> object:
         return str.__str__(value)
     if isinstance(value, KeysView | ItemsView):
         return set(value)
-    return next((kind(value) for kind in (bytes, tuple, frozenset, *_MUTABLE) if isinstance(value, kind)), None)
+    return next((kind(value) for kind in (bytes, tuple, frozenset, *MUTABLE) if isinstance(value, kind)), None)
+
+
+def _is_flat(items: list[Any]) -> bool:
+    """Whether JSON holds them as they are."""
+    kinds = set(map(type, items))
+    return kinds <= _SCALARS or (kinds == {int} and max(map(int.bit_length, items)) < 64)
 
 
 class Codec:
@@ -61,7 +67,7 @@ class Codec:
             return value
         if kind in _FIXED:
             return [kind.__name__, *map(self.encode, _FIXED[kind][0](value))]
-        if kind in _MUTABLE:
+        if kind in MUTABLE:
             if id(value) in self._numbers:
                 return ["again", self._numbers[id(value)]]
             self._remember(value)
@@ -73,6 +79,8 @@ class Codec:
         return self._refer(value)
 
     def contents(self, container: Any) -> list[Any]:
+        if type(container) is list and _is_flat(container):
+            return list(container)
         items = (part for pair in container.items() for part in pair) if isinstance(container, dict) else container
         return list(map(self.encode, items))
 
@@ -88,7 +96,7 @@ class Codec:
             return items if data[4] or items.ndim else items[()]
         if (kind := TYPES.get(data[0])) in _FIXED:
             return _FIXED[kind][1](*map(self.decode, data[1:]))
-        if kind is None or kind not in _MUTABLE:
+        if kind is None or kind not in MUTABLE:
             return self._resolve(data)
         self._remember(container := deque(maxlen=data[1]) if kind is deque else kind())
         if isinstance(container, defaultdict):
@@ -97,12 +105,18 @@ class Codec:
         return container
 
     def fill(self, container: Any, contents: list[Any]) -> None:
-        items = list(map(self.decode, contents))
+        items = list(map(self.decode, contents)) if list in map(type, contents) else contents
         if isinstance(container, set) and container == set(items):
             return  # Filling it again could change its order.
-        container.clear()
-        if isinstance(container, dict):
-            for key, value in zip(items[::2], items[1::2], strict=True):
-                container[key] = value
-        else:
-            (container.update if isinstance(container, set) else container.extend)(items)
+        pairs = zip(items[::2], items[1::2], strict=True) if isinstance(container, dict) else items
+        replace_contents(container, pairs)
+
+
+def replace_contents(container: Any, items: Iterable[Any]) -> None:
+    """A mapping's items are pairs."""
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in items:
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
