@@ -77,6 +77,7 @@ def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and faulting them in again costs a sixth of a CPU step."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)  # What the threads that loaded the model have freed, no other thread would reuse.
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
 
