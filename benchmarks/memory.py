@@ -19,7 +19,7 @@ from tests.support import tiny
 
 VOCABULARY, PROMPT_TOKENS = 49_152, 64
 # name: width, inner width, layers, query heads, key heads; and then the prompts and new tokens of a step
-SIZES = {"135M": ((576, 1536, 30, 9, 3), 3, 96), "360M": ((960, 2560, 32, 15, 5), 2, 32)}
+SIZES = {"135M": ((576, 1536, 30, 9, 3), 3, 64), "360M": ((960, 2560, 32, 15, 5), 2, 24)}
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 
 

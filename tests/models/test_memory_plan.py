@@ -11,13 +11,14 @@ from curverl.learner import gradient
 from curverl.learner.batch import Completion, Objective, Sequences
 from curverl.learner.loss import PolicyGradient
 from curverl.models import footprint, hardware
-from curverl.models.footprint import GIB, Machine, Requests, Work
+from curverl.models.footprint import GIB
 from curverl.models.network import Network
 from curverl.models.placement import Placement
 from curverl.models.plan import make_plan
 from curverl.models.policy import empty_policy, trainable_network
 from curverl.models.settings import LoraSettings, ModelSettings
 from curverl.models.sizes import Sizes
+from curverl.models.work import Machine, Requests, Work
 from curverl.rollouts.local import scheduler
 from tests.support import qwen3, tiny
 

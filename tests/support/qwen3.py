@@ -11,6 +11,6 @@ def save(folder, name):
     AutoConfig.for_model(
         "qwen3", hidden_size=width, intermediate_size=inner, num_hidden_layers=layers, num_attention_heads=heads,
         num_key_value_heads=8, head_dim=128, vocab_size=151_936, max_position_embeddings=40_960,
-        tie_word_embeddings=tied,
+        tie_word_embeddings=tied, dtype="bfloat16",
     ).save_pretrained(folder)  # fmt: skip
     return str(folder)

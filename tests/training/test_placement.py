@@ -13,9 +13,10 @@ from curverl.errors import Stopped, UserError
 from curverl.learner.optimiser import Optimiser
 from curverl.learner.settings import OptimiserSettings
 from curverl.models import hardware, plan
-from curverl.models.footprint import GIB, Machine
+from curverl.models.footprint import GIB
 from curverl.models.placement import Masters, Placement
 from curverl.models.sizes import Sizes
+from curverl.models.work import Machine
 from curverl.rollouts.local.engine import LocalEngine
 from tests.helpers import ALPHABET, flags, same_weights, untimed
 from tests.support import tiny

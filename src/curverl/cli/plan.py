@@ -46,9 +46,10 @@ def plan(parser: Parser, arguments: list[str]) -> None:
 def _planner(config: TrainConfig, card: float | None, processes: int) -> tuple[TrainConfig, "Planner"]:
     """With what `train` would choose, if the data had a prompt of --max-prompt-tokens."""
     from curverl.models import hardware
-    from curverl.models.footprint import GIB, Machine
+    from curverl.models.footprint import GIB
     from curverl.models.loading import lineage, load_config
     from curverl.models.settings import located
+    from curverl.models.work import Machine
     from curverl.runs.run import weights_of
     from curverl.tasks.tokenizing import USUAL_NEW_TOKENS
     from curverl.training.planning import Planner

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from curverl.models.placement import Placement
 from curverl.models.sizes import Sizes
+from curverl.models.work import Machine, Requests, Work
 
 GIB = 1 << 30
 
@@ -28,49 +29,6 @@ PROCESS_BYTES, CONTEXT_BYTES = GIB // 2, GIB // 2
 _WORKSPACE_BYTES = GIB // 2  # of cuBLAS, of kernels as they load, and of recorded graphs
 _NCCL_BYTES = GIB
 _CUDA_LIBRARY_BYTES = GIB  # on the host
-
-
-@dataclass(frozen=True)
-class Machine:
-    """The bytes that one process may hold."""
-
-    card: float | None  # None where it computes on the CPU
-    host: float
-    host_at_most: float  # with swap, and with nothing else running
-    processes: int = 1
-    has_bf16: bool = True
-
-
-@dataclass(frozen=True)
-class Requests:
-    """What one process samples in one call, at its longest."""
-
-    prompts: int = CUDA.rows
-    rollouts: int = 1  # of each
-    prompt_tokens: int = 1024
-    new_tokens: int = 4096
-    sorts: bool = True  # the whole vocabulary, for top-p
-    penalises: bool = False
-
-    @property
-    def longest(self) -> int:
-        return self.prompt_tokens + self.new_tokens
-
-
-@dataclass(frozen=True)
-class Work:
-    step: Requests = Requests()
-    evaluation: Requests | None = None
-    has_reference: bool = False  # a second model, for the KL term
-    needs_entropy: bool = False
-    samples_here: bool = True  # or on a server
-    file_itemsize: int = 4  # of the stored weights, which are mapped into memory as they are read
-    sample_budget: int | None = None  # if the user gave it
-    train_budget: int | None = None
-
-    @property
-    def requests(self) -> list[Requests]:
-        return [self.step, *([self.evaluation] if self.evaluation else [])]
 
 
 class Phase(NamedTuple):
@@ -205,23 +163,26 @@ class Footprint:
     def step(self) -> Phase:
         return self._phase(self.unavoidable.device + (2 * self._largest if self.placement.state_on_host else 0))
 
-    def saving(self) -> Phase:
-        """A card's tensors are copied to the host to be written. An adapter is merged there, into an fp32 base."""
-        held, exported = self._weights + self._state.device, 0
-        if self.sizes.is_adapted:
-            exported = (self.work.file_itemsize + 4) * self.sizes.frozen + self._trained
+    def saving(self, heap: int) -> Phase:
+        """A card's tensors are copied to the host to be written. `heap` is a CPU's peak so far, which it keeps."""
+        sizes, held = self.sizes, self._weights + self._state.device
+        # An adapter is merged on the host. The base's file is mapped, converted to fp32 by other threads, and copied.
+        file, base = (size * sizes.frozen * sizes.is_adapted for size in (self.work.file_itemsize, 4))
+        is_converted = sizes.is_adapted and self.work.file_itemsize != 4
+        exported = file + base + is_converted * 4 * sizes.small
         if not self.on_card:
-            return self._phase(held + exported)
+            return Phase(max(self._phase(held + exported).device, heap + file + is_converted * base), 0)
         return self._phase(held, max(exported, self._trained, self._state.device))
 
     def phases(self, sample_budget: int, train_budget: int) -> dict[str, Phase]:
-        return {
+        phases = {
             "start": self.start(),
             "sampling": self.sampling(sample_budget),
             "gradient": self.gradient(train_budget),
             "step": self.step(),
-            "saving": self.saving(),
         }
+        heap = max(phase.device for phase in phases.values()) if self.sizes.is_adapted else 0
+        return phases | {"saving": self.saving(heap)}
 
     def _phase(self, tensors: int, on_host: int = 0) -> Phase:
         held = int(tensors * (1 + self.habits.fragmentation))

@@ -13,11 +13,12 @@ from pathlib import Path
 import torch
 
 from curverl.errors import UserError
-from curverl.models.footprint import CONTEXT_BYTES, PROCESS_BYTES, Machine, Work
+from curverl.models.footprint import CONTEXT_BYTES, PROCESS_BYTES
 from curverl.models.network import Network
 from curverl.models.placement import Placement
 from curverl.models.plan import make_plan
 from curverl.models.sizes import Sizes
+from curverl.models.work import Machine, Work
 from curverl.ops.linear import has_onednn
 
 log = logging.getLogger(__name__)

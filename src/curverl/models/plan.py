@@ -4,9 +4,10 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from curverl.models.footprint import Footprint, Machine, Phase, Work
+from curverl.models.footprint import Footprint, Phase
 from curverl.models.placement import Placement
 from curverl.models.sizes import Sizes
+from curverl.models.work import Machine, Work
 
 _LEAST_TOKENS, _MOST_CACHED, _MOST_TRAINED = 256, 1 << 22, 1 << 16
 _CARD_SHARE = 0.99  # so that stored budgets still fit when a resume finds a little less

@@ -9,6 +9,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from curverl.models.limits import layer_configs
 from curverl.models.placement import linear_weights
 
+_THREAD_HEAP_BYTES = 1 << 26
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -21,6 +23,7 @@ class Sizes:
     linear: int  # in linear layers, the head among them and no adapter
     parkable: int  # trained, and read by sampling only as a 16-bit copy
     other_matrices: int  # trained, and cast by autocast, which keeps the copy: experts, mostly
+    small: int  # in tensors that the heap of a loading thread keeps once they are freed
     head: int
     vocabulary: int
     is_plain: bool  # It has layers that the fast paths do not take.
@@ -48,6 +51,7 @@ class Sizes:
             linear=sum(weight.numel() for weight in linear if not (is_adapted and weight.requires_grad)),
             parkable=0 if is_adapted else sum(weight.numel() for weight in linear_weights(model)),
             other_matrices=sum(w.numel() for w in set(trained) - linear - tables if w.ndim > 1),
+            small=sum(w.numel() for w in model.parameters() if 4 * w.numel() < _THREAD_HEAP_BYTES),
             head=head.weight.numel(),
             vocabulary=len(head.weight),
             is_plain=bool(set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}),

@@ -5,13 +5,14 @@ from itertools import combinations
 
 from curverl.errors import UserError
 from curverl.jsonl import Row
-from curverl.models.footprint import CUDA, GIB, Machine, Requests, Work
+from curverl.models.footprint import GIB
 from curverl.models.hardware import DTYPES
 from curverl.models.loading import lineage, load_config
 from curverl.models.placement import Placement
 from curverl.models.plan import Plan, make_plan
 from curverl.models.policy import empty_policy
 from curverl.models.sizes import Sizes
+from curverl.models.work import MANY_PROMPTS, Machine, Requests, Work
 from curverl.settings import flag
 from curverl.tasks.tokenizing import USUAL_NEW_TOKENS
 from curverl.training.settings import TrainConfig
@@ -39,12 +40,12 @@ class Planner:
             sorts=config.top_p < 1 and not config.top_k, penalises=config.repetition_penalty != 1,
         )  # fmt: skip
         evaluation = Requests(
-            CUDA.rows, asked.samples, self.longest_prompt, asked.max_new_tokens or new_tokens,
+            MANY_PROMPTS, asked.samples, self.longest_prompt, asked.max_new_tokens or new_tokens,
             sorts=asked.top_p < 1 and not asked.top_k, penalises=asked.repetition_penalty != 1,
         )  # fmt: skip
         return Work(
             step,
-            evaluation if asked.data else None,
+            evaluation if config.evaluates else None,
             has_reference=config.kl > 0 and not config.lora_rank,
             needs_entropy=config.entropy_bonus > 0,
             samples_here=not config.rollout_server,
