@@ -37,7 +37,7 @@ def test_the_cache_fills_the_card_and_no_phase_overfills_it(plan, name, card, ra
     assert (planned["fits"], planned["tight"]) == (True, False)
     assert planned["cache_tokens"] >= tokens
     assert max(peaks.values()) <= card * GIB
-    assert peaks["sampling"] > 2 * weights + planned["cache_tokens"] * token_bytes + 1024 * 151_936 * 4
+    assert peaks["sampling"] > 2 * weights + planned["cache_tokens"] * token_bytes + GIB
     assert peaks["gradient"] > (2 if rank else 8) * weights
     # What is not on the card is on the host.
     assert peaks["step"] + planned["host_bytes"]["step"] > (2 if rank else 16) * weights

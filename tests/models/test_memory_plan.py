@@ -19,7 +19,7 @@ from curverl.models.policy import empty_policy, trainable_network
 from curverl.models.settings import LoraSettings, ModelSettings
 from curverl.models.sizes import Sizes
 from curverl.models.work import Machine, Requests, Work
-from curverl.rollouts.local import scheduler
+from curverl.rollouts.local.limits import CPU_LIMITS, CUDA_LIMITS
 from tests.support import qwen3, tiny
 
 
@@ -60,13 +60,16 @@ def test_a_tokens_activations_are_a_little_more_than_autograd_keeps(family, dtyp
     assert 1 < planned / sum(storage.nbytes() for storage in kept.values()) < 1.6
 
 
-def test_the_plan_knows_the_limits_of_the_scheduler_and_the_gradient():
-    for kind, habits, limits in (
-        ("cpu", footprint.CPU, scheduler.CPU_LIMITS),
-        ("cuda", footprint.CUDA, scheduler.CUDA_LIMITS),
-    ):
-        theirs = limits.max_rows, gradient._FULL_PACK[kind], gradient._CHUNK_LOGITS[kind]
-        assert (habits.rows, habits.pack, habits.chunk_logits) == theirs
+@pytest.mark.parametrize(
+    ("kind", "habits", "own"), [("cpu", footprint.CPU, CPU_LIMITS), ("cuda", footprint.CUDA, CUDA_LIMITS)]
+)
+def test_the_plan_knows_the_limits_of_the_scheduler_and_the_gradient(kind, habits, own):
+    assert (own.max_rows, own.prefill_tokens, own.logits) == (
+        habits.rows,
+        habits.prefill_tokens,
+        footprint.SAMPLED_LOGITS,
+    )
+    assert (gradient._FULL_PACK[kind], gradient._CHUNK_LOGITS[kind]) == (habits.pack, habits.chunk_logits)
 
 
 @given(st.sampled_from([0, 16]), st.integers(2, 200), st.integers(2, 200), st.integers(1, 8), st.integers(16, 16_384))

@@ -16,14 +16,15 @@ class Habits:
     """How the scheduler, the gradient and the allocator behave on a kind of device."""
 
     rows: int  # that decode at once
+    prefill_tokens: int  # of one pass that fills the cache
     pack: int  # tokens in a full pack of the gradient
     chunk_logits: int  # that the gradient's head holds at once
     fragmentation: float  # what the allocator holds beyond its tensors, as a share of them
 
 
-CPU = Habits(rows=256, pack=832, chunk_logits=41_000_000, fragmentation=0.05)
-CUDA = Habits(rows=1024, pack=16_384, chunk_logits=320_000_000, fragmentation=0.05)
-PREFILL_TOKENS = 2048
+CPU = Habits(rows=256, prefill_tokens=2048, pack=832, chunk_logits=41_000_000, fragmentation=0.05)
+CUDA = Habits(rows=1024, prefill_tokens=4096, pack=16_384, chunk_logits=320_000_000, fragmentation=0.05)
+SAMPLED_LOGITS = 1 << 25  # that the sampler holds at once
 # What a process holds without a model: Python and its libraries, and on a card the CUDA context.
 PROCESS_BYTES, CONTEXT_BYTES = GIB // 2, GIB // 2
 _WORKSPACE_BYTES = GIB // 2  # of cuBLAS, of kernels as they load, and of recorded graphs
@@ -107,12 +108,14 @@ class Footprint:
         )
 
     def _passing(self, requests: Requests) -> int:
-        """The larger of reading prompts and of choosing the next tokens."""
-        read = min(requests.prompts * requests.prompt_tokens, max(PREFILL_TOKENS, requests.prompt_tokens))
+        """What sampling needs beside the cache. Recorded graphs keep their own memory, so the parts add up."""
+        sizes, rows = self.sizes, self._rows(requests)
+        read = min(requests.prompts * requests.prompt_tokens, self.habits.prefill_tokens)
         # Logits, log-probabilities, probabilities and their product; a sort's values, indices and workspace.
         tables = 4 + 5 * (requests.sorts and self.on_card) + 4 * requests.penalises
-        logits = 4 * tables * self._rows(requests) * self.sizes.vocabulary
-        return max(read * (self.sizes.cache_token + self.sizes.layer_token), logits)
+        logits = 4 * tables * min(rows * sizes.vocabulary, SAMPLED_LOGITS)
+        seen = 2 * rows * sizes.vocabulary * requests.penalises
+        return (read + rows) * sizes.layer_token + logits + seen
 
     def recomputes(self, budget: int) -> bool:
         return self.work.step.longest > budget
