@@ -1,0 +1,57 @@
+"""The examples and the manual's script, on a tiny model."""
+
+import json
+import re
+import shutil
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import curverl
+from tests.helpers import ROOT, metrics
+from tests.support import tiny
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("bytes"), chat_template=tiny.CHAT)
+
+
+@pytest.fixture
+def run(cli, model, tmp_path, monkeypatch):
+    def run(name, *more):
+        monkeypatch.chdir(ROOT)
+        small = ["--steps", 2, "--prompts", 4, "--max-new-tokens", 4, "--grader-workers", 1, "--precision", "fp32"]
+        code, _, err = cli("train", "--config", f"examples/{name}.toml", "--model", model, "--out", tmp_path / "run", *small, *more)
+        assert code == 0, err
+        rows = metrics(tmp_path / "run")
+        assert [row["grader_failures"] for row in rows] == [0, 0]
+        return rows[-1]
+
+    return run
+
+
+def test_gym(run, tmp_path):
+    assert run("gym", "--eval-limit", 2)["shaping/format"] == 0
+    assert json.loads((tmp_path / "run/after/eval.json").read_text())["pass@8"]["value"] == 0
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+def test_code(run):
+    row = run("code")
+    assert (row["reward"], row["shaping/length"]) == (0, 0)
+
+
+def test_mixture(run, tmp_path):
+    assert {"tasks/sums/reward", "tasks/quiz/reward"} <= run("mixture", "--eval-limit", 2).keys()
+    assert (tmp_path / "run/after/samples-sums.jsonl").exists()
+
+
+def test_the_manuals_script(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {"curverl": curverl, "model": AutoModelForCausalLM.from_pretrained(model)}
+    names["tokenizer"] = AutoTokenizer.from_pretrained(model)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1], names)
+    assert capsys.readouterr().out.splitlines() == [f"{row['step']} {row['reward']}" for row in metrics(names["run"])]
