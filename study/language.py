@@ -13,7 +13,7 @@ def train_and_score(scratch, asking, training, evaluation):
     rows = []
     if training["steps"]:
         run = curverl.train(FORMAT | asking | training, out=scratch / "run", save_every=training["steps"])
-        asking, rows = asking | {"model": run / "model"}, Run(run).rows("metrics.jsonl")
+        asking, rows = asking | {"model": run / "model"}, Run(run).metrics()
     curverl.evaluate(FORMAT | asking | evaluation, samples=64, k=1, seed=training["seed"], out=scratch / "eval")
     (tallies,) = EvalFolder(scratch / "eval").tallies().values()
     problems = {figure: per_problem(figure, tallies) for figure in ("pass@1", "pass@64", "majority@64", "never_solved")}

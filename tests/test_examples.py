@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import curverl
-from tests.helpers import ROOT, metrics
+from tests.helpers import ROOT, metrics, read_lines
 from tests.support import tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -24,7 +24,9 @@ def run(cli, model, tmp_path, monkeypatch):
     def run(name, *more):
         monkeypatch.chdir(ROOT)
         small = ["--steps", 2, "--prompts", 4, "--max-new-tokens", 4, "--grader-workers", 1, "--precision", "fp32"]
-        code, _, err = cli("train", "--config", f"examples/{name}.toml", "--model", model, "--out", tmp_path / "run", *small, *more)
+        code, _, err = cli(
+            "train", "--config", f"examples/{name}.toml", "--model", model, "--out", tmp_path / "run", *small, *more
+        )
         assert code == 0, err
         rows = metrics(tmp_path / "run")
         assert [row["grader_failures"] for row in rows] == [0, 0]
@@ -46,7 +48,7 @@ def test_code(run):
 
 def test_mixture(run, tmp_path):
     assert {"tasks/sums/reward", "tasks/quiz/reward"} <= run("mixture", "--eval-limit", 2).keys()
-    assert (tmp_path / "run/after/samples-sums.jsonl").exists()
+    assert {sample["task"] for sample in read_lines(tmp_path / "run/after/samples.jsonl")} == {"sums"}
 
 
 def test_the_manuals_script(model, tmp_path, monkeypatch, capsys):

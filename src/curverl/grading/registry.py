@@ -10,6 +10,7 @@ from curverl.grading.code.grader import CodeGrader, last_block
 from curverl.grading.formats import BOXED, FORMATS, AnswerFormat
 from curverl.grading.functions import FunctionGrader
 from curverl.grading.grader import Grader, Submission
+from curverl.grading.gym import GymGrader
 from curverl.grading.math.grader import MathGrader
 from curverl.grading.math_verify import MathVerifyGrader
 from curverl.grading.pool import Workers
@@ -40,6 +41,7 @@ GRADERS = {
     "exact": Kind(lambda s, _: ExactGrader(_form(s), getattr(s, "raw_gold", False)), "text", FORMATS["whole"]),
     "choice": Kind(lambda s, _: ChoiceGrader(_form(s)), "choice", FORMATS["line"]),
     "code": Kind(lambda s, workers: CodeGrader(workers, not s.no_sandbox), "none", _FENCED),
+    "gym": Kind(lambda s, workers: GymGrader(workers, not s.no_sandbox, _form(s).extract), "none", FORMATS["tags"]),
 }
 _USERS = Kind(lambda s, workers: FunctionGrader(s.grader, workers), "text", None)
 

@@ -134,7 +134,8 @@ def load(
 def with_columns(rows: Rows, settings: ColumnSettings, source: str, flags: str, needs: Needs) -> tuple[Columns, Rows]:
     """The columns to read, and the rows that are not blank."""
     rows = ((where, row) for where, row in rows if any(cell not in (None, "") for cell in row.values()))
-    if not (top := list(islice(rows, _ROWS_TO_CHOOSE_BY))):
+    # A generator's rows are all alike, and may be slow to make.
+    if not (top := list(islice(rows, 1 if source.startswith("gym:") else _ROWS_TO_CHOOSE_BY))):
         raise UserError(f"{source} has no rows; it needs a problem and its answer in each")
     return Columns.choose([row for _, row in top], settings, source, flags, needs), chain(top, rows)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -57,7 +57,7 @@ def assembled(
         loss = ImportanceWeighted(loss)
     tokenizer, context = load_tokenizer(start, config.trust_remote_code)
     fingerprints = resume.fingerprints_of(config, task)
-    with init_world(device) as world, world.entered_on_main(lambda: run.claimed("run")):
+    with init_world(device) as world, world.entered_on_main(lambda: run.claimed("run")), ExitStack() as opened:
         config = world.on_main(lambda: resume.with_stored_choices(config, run, device))
         prompts, new_tokens = fit_prompts(task, tokenizer, context, config.max_prompt_tokens, config.max_new_tokens)
         tasks, sizes = config.task_settings(), Counter(prompt.problem.task for prompt in prompts)
@@ -86,7 +86,7 @@ def assembled(
         sample_budget, train_budget = memory.budgets(network)
         if config.rollout_server and not make_engine:
             longest = max(longest_prompt + new_tokens, evaluator.longest if evaluator else 0)
-            engine = _server_engine(config.part(ServerSettings), run, network, world, longest)
+            engine = opened.enter_context(_server_engine(config.part(ServerSettings), run, network, world, longest))
         else:
             engine = (make_engine or LocalEngine)(network, sample_budget)
         passes = Passes(network, train_budget)
@@ -123,8 +123,10 @@ def assembled(
             )
 
 
-def _server_engine(settings: ServerSettings, run: Run, network: Network, world: World, longest: int) -> RolloutEngine:
+def _server_engine(
+    settings: ServerSettings, run: Run, network: Network, world: World, longest: int
+) -> AbstractContextManager[RolloutEngine]:
     from curverl.rollouts.server.engine import ServerEngine
 
     folder = Path(settings.rollout_folder or run.path / "server").expanduser().resolve()
-    return ServerEngine(network, str(settings.rollout_server), folder, world, longest)
+    return closing(ServerEngine(network, str(settings.rollout_server), folder, world, longest))
