@@ -10,7 +10,8 @@ from curverl.errors import UserError, describe, excerpt
 from curverl.jsonl import Row
 
 _CONNECT_SECONDS = 30
-_ANSWER_SECONDS = 600  # A reload reads the whole model, perhaps over a network.
+_ANSWER_SECONDS = 120
+LOADING_SECONDS = 1800  # for reading a whole model over a network, or compiling kernels at the first request
 
 
 class ServerLost(UserError):
@@ -45,10 +46,11 @@ class Client:
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
         }
 
-    def call(self, route: str, body: Row | None = None) -> Any:
+    def call(self, route: str, body: Row | None = None, seconds: float = _ANSWER_SECONDS) -> Any:
         """GET, or POST if there is a body. Returns the answer's JSON, or None if it is other text."""
         with self._reaching(), httpx.Client(**self._options) as http:
-            return self._read(route, http.request("GET" if body is None else "POST", route, json=body))
+            method, patience = "GET" if body is None else "POST", httpx.Timeout(seconds, connect=_CONNECT_SECONDS)
+            return self._read(route, http.request(method, route, json=body, timeout=patience))
 
     def session(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(**self._options)

@@ -23,19 +23,27 @@ def answers(
     Closing the generator drops the connections, at which the server stops sampling.
     """
     results: SimpleQueue[tuple[Call, Row] | Exception] = SimpleQueue()
-    unsent = iter(calls)
+    unsent, unanswered = iter(calls), len(calls)
 
     async def check_version() -> None:
         served.check_version(client, await client.call_in(session, VERSION))
 
+    async def complete(request: Row) -> Row:
+        try:
+            answer: Row = await client.call_in(session, "/v1/completions", request)
+        except Refusal:
+            await check_version()  # A restart explains an unknown adapter.
+            raise
+        await check_version()
+        return answer
+
     async def send() -> None:
+        nonlocal unanswered
         for call in unsent:
-            try:
-                answer = await client.call_in(session, "/v1/completions", body(call))
-            except Refusal:
-                await check_version()  # A restart explains an unknown adapter.
-                raise
-            await check_version()
+            answer = await complete(body(call))
+            unanswered -= 1
+            if not unanswered:  # The step cannot be taken without this last answer.
+                served.check_probe(client, await complete(served.probe.body(served.model)))
             results.put((call, answer))
 
     async def watch() -> None:

@@ -46,6 +46,7 @@ class ServerEngine:
         except ServerLost as error:
             if self.world.size > 1:  # `World.on_each` takes a `UserError` to every rank.
                 raise
+            self._pushed = None
             raise Stopped(str(error), 1) from None
 
     def close(self) -> None:
@@ -60,8 +61,5 @@ class ServerEngine:
         served = self._pushed = self._pushed or self._sync.push(self.network)
         completions = Completions(self.client, served, self.stopping, params, self.network.vocabulary)
         with closing(answers(self.client, served, calls, completions.body)) as answered:
-            for count, (call, answer) in enumerate(answered, 1):
-                rollouts = completions.rollouts(call, answer)
-                if count == len(calls):  # The step cannot be taken without these.
-                    served.check_weights(self.client)
-                yield from rollouts
+            for call, answer in answered:
+                yield from completions.rollouts(call, answer)

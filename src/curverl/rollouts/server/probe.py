@@ -1,15 +1,14 @@
 """Comparing the server's model with the trainer's, by their log-probabilities of one fixed text."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from curverl.advantages.rewards import Floats
+from curverl.jsonl import Row
 from curverl.models.network import Network
-from curverl.rollouts.server.client import Client
+from curverl.rollouts.server.client import LOADING_SECONDS, Client
 from curverl.rollouts.server.info import ServerInfo
 
 _TEXT = (
@@ -18,12 +17,11 @@ _TEXT = (
     "7:45, 8:30, 9:15 and 10:00, so she waits 20 minutes. Her change is 50 - 3 x 12 = 14 dollars."
 )
 _TOKENS = 128
-_STRIDE = 17  # One weight in this many is perturbed. A prime reaches every row and column.
 
 
 def gap(one: Floats, other: Floats) -> float:
-    """The median, since wrong weights move every token, while rounding can send a few to another expert."""
-    return float(np.median(np.abs(one - other)))
+    """The upper quartile: many tokens are too certain to move, and rounding can send a few to another expert."""
+    return float(np.quantile(np.abs(one - other), 0.75))
 
 
 @dataclass(frozen=True)
@@ -47,31 +45,17 @@ class Probe:
         return cls([token % network.vocabulary for token in tokens[:length]])
 
     def read(self, client: Client, model: str, network: Network) -> Reading:
-        with torch.no_grad():
-            logprobs, _ = network.stock_logprobs(self.tokens[:1], self.tokens[1:])
-        return Reading(self.on_server(client, model), logprobs.cpu().double().numpy())
+        answer = client.call("/v1/completions", self.body(model), LOADING_SECONDS)
+        return Reading(self.logprobs_in(answer), self.on_trainer(network))
 
-    def on_server(self, client: Client, model: str) -> Floats:
+    @torch.no_grad()
+    def on_trainer(self, network: Network) -> Floats:
+        return network.stock_logprobs(self.tokens[:1], self.tokens[1:])[0].cpu().double().numpy()
+
+    def body(self, model: str) -> Row:
         """A prompt's log-probabilities come before any temperature, filter or penalty, and never from the cache."""
-        body = {"model": model, "prompt": self.tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        places = client.call("/v1/completions", body)["choices"][0]["prompt_logprobs"]
-        pairs = zip(places[1:], self.tokens[1:], strict=True)
+        return {"model": model, "prompt": self.tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+
+    def logprobs_in(self, answer: Row) -> Floats:
+        pairs = zip(answer["choices"][0]["prompt_logprobs"][1:], self.tokens[1:], strict=True)
         return np.array([place[str(token)]["logprob"] for place, token in pairs], dtype=float)
-
-
-@contextmanager
-def perturbed(network: Network) -> Iterator[None]:
-    """Inside this block every trained tensor is far from what it was. Afterwards it is the same to the bit."""
-    saved, generator = [], torch.Generator().manual_seed(0)
-    try:
-        for parameter in network.policy.parameters():
-            if parameter.requires_grad:
-                some = parameter.detach().view(-1)[::_STRIDE]
-                saved.append((some, some.to("cpu", copy=True)))
-                # At least a fresh layer's size, since a new adapter is 0.
-                size = max(float(some.float().square().mean().sqrt()), parameter.numel() ** -0.25)
-                some += size * torch.randn(len(some), generator=generator).to(some)
-        yield
-    finally:
-        for some, values in saved:
-            some.copy_(values)

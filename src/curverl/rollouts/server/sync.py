@@ -11,17 +11,19 @@ from curverl.advantages.rewards import Floats
 from curverl.errors import UserError
 from curverl.jsonl import Row
 from curverl.models.network import Network
-from curverl.rollouts.server.client import Client
+from curverl.rollouts.server.client import Client, Refusal
 from curverl.rollouts.server.info import ServerInfo, inspect, lora_rank
-from curverl.rollouts.server.probe import Probe, Reading, gap, perturbed
+from curverl.rollouts.server.probe import Probe, Reading, gap
+from curverl.rollouts.server.rehearsal import read_perturbed
 from curverl.rollouts.server.weights import FULL, LORA, Uploader, new_name
 
 log = logging.getLogger(__name__)
 
 VERSION = "/weight_info"
-# The gap that rounding can always explain, and the one that it never can, in fp32 and in 16 bits.
-_FP32, _HALF = (2e-5, 2e-3), (0.02, 0.15)
-_MARGIN = 5  # between those, this many times the gap that was measured
+_FRESH = "default"  # the label of a server that was given no weights
+# The gap that rounding can always explain, and the one that it never can. A GPU's fp32 products may be TF32.
+_FP32, _TF32, _HALF = (2e-5, 2e-3), (2e-5, 0.05), (0.05, 0.25)
+_MARGIN = 4  # between those, this many times the gap that was measured
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,14 @@ class Served:
 
     def check_version(self, client: Client, answer: Row) -> None:
         """`answer` is the server's to `VERSION`. Runs set the label before they push, and a restart clears it."""
-        if (version := answer["weight_version"]) == "default":
+        if (version := answer["weight_version"]) == _FRESH:
             raise client.lost("has restarted, and so lost the run's weights")
         if version != self.version:
             raise client.lost("was given other weights by another client", "it has no other client")
 
-    def check_weights(self, client: Client) -> None:
+    def check_probe(self, client: Client, answer: Row) -> None:
         """Notices also a client that changes the weights and leaves the label."""
-        self.check_version(client, client.call(VERSION))
-        if not (moved := gap(self.probe.on_server(client, self.model), self.logprobs)) <= self.tolerance:
+        if not (moved := gap(self.probe.logprobs_in(answer), self.logprobs)) <= self.tolerance:
             what = f"was given other weights by another client (its log-probabilities moved by {moved:.2g})"
             raise client.lost(what, "it has no other client")
 
@@ -58,38 +59,58 @@ class WeightSync:
 
     def __init__(self, client: Client, folder: Path, max_length: int) -> None:
         self.client, self.max_length, self.uploader = client, max_length, Uploader(client, folder)
-        self._served: Served | None = None
-        self._last: Reading | None = None
+        self._last: tuple[Served, Reading] | None = None
 
     def push(self, network: Network) -> Served:
         """Give the server these weights, or raise a `UserError` that says why it does not hold them."""
-        client, before, last = self.client, self._served, self._last
-        self._served, version = None, new_name(network)
-        if before and (found := client.call(VERSION)["weight_version"]) != before.version:
-            if found != "default":
-                before.check_version(client, {"weight_version": found})
-            log.warning("The rollout server has restarted, and is given the weights again")
-            before = None
-        info = before.info if before else self._take_over(network)
-        client.call("/update_weight_version", {"new_version": version})
-        probe = Probe.of(network, info)
-        if before and last:
-            model, reading = self._upload(network, info, probe)
-            tolerance = before.tolerance
+        last, self._last = self._last, None
+        if last and not self._is_still_ours(last[0]):
+            last = None
+        info = last[0].info if last else self._take_over(network)
+        version, probe = new_name(network), Probe.of(network, info)
+        self.client.call("/update_weight_version", {"new_version": version})
+        if last:
+            (model, reading), tolerance = self._upload(network, info, probe), last[0].tolerance
             self._refuse_stale(reading, _bounds(network, info)[1], version)
-        if not (before and last) or reading.gap > tolerance or _stood_still(last, reading):
+        if not last or reading.gap > tolerance or _stood_still(last[1], reading):
             model, reading, tolerance = self._rehearse(network, info, probe, version)
-        self._served, self._last = Served(info, model, version, probe, reading.server, tolerance), reading
-        return self._served
+        self._last = Served(info, model, version, probe, reading.server, tolerance), reading
+        return self._last[0]
+
+    def _is_still_ours(self, served: Served) -> bool:
+        """A restart while nothing was sampled does no harm."""
+        if (answer := self.client.call(VERSION))["weight_version"] == _FRESH:
+            log.warning("The rollout server has restarted, and is given the weights again")
+            return False
+        served.check_version(self.client, answer)
+        return True
 
     def _take_over(self, network: Network) -> ServerInfo:
         info = inspect(self.client, network, self.max_length)
-        if lora_rank(network) and self.client.call(VERSION)["weight_version"].startswith(FULL):
+        version = self.client.call(VERSION)["weight_version"]
+        if lora_rank(network) and version.startswith(FULL):
             raise UserError(
                 f"{self.client.name} holds the weights of a run without LoRA; restart it, so that it has the base again"
             )
+        if not lora_rank(network) and version == _FRESH:
+            self._compare_its_own(network, info)
         self.uploader.clear_leftovers()
         return info
+
+    def _compare_its_own(self, network: Network, info: ServerInfo) -> None:
+        """Other weights of the same architecture do no harm, and a run that goes on always finds such."""
+        try:
+            reading = Probe.of(network, info).read(self.client, info.model, network)
+        except Refusal as refusal:
+            raise self._other_model(info, f"it refuses the run's tokens ({refusal.reason})") from None
+        if not reading.gap <= _bounds(network, info)[1]:
+            log.info("The rollout server holds %s, whose weights are not the run's and are replaced", info.source)
+
+    def _other_model(self, info: ServerInfo, sign: str) -> UserError:
+        return UserError(
+            f"{self.client.name} has another model: {sign}. It was started with {info.source}. Restart it with the "
+            "model that --model names, not quantised and with no override of its config"
+        )
 
     def _upload(self, network: Network, info: ServerInfo, probe: Probe) -> tuple[str, Reading]:
         model = self.uploader.upload(network, info)
@@ -97,19 +118,15 @@ class WeightSync:
 
     def _rehearse(self, network: Network, info: ServerInfo, probe: Probe, version: str) -> tuple[str, Reading, float]:
         """Push a large change to every trained tensor, and then the real weights."""
-        with perturbed(network):
-            _, rehearsal = self._upload(network, info, probe)
+        rehearsal = read_perturbed(network, probe, lambda: self._upload(network, info, probe)[1])
         model, reading = self._upload(network, info, probe)
         least, most = _bounds(network, info)
         if not reading.gap <= most:
-            raise UserError(
-                f"{self.client.name} does not compute the run's model: its log-probabilities differ by "
-                f"{reading.gap:.2g}, and rounding explains {most}. It was started with {info.source}. Start it with "
-                "the model that --model names, not quantised and with no override of its config"
-            )
-        tolerance = min(max(least, _MARGIN * reading.gap), most)
-        self._refuse_stale(rehearsal, max(least, _MARGIN * reading.gap), version)
-        return model, reading, tolerance
+            sign = f"its log-probabilities differ from the run's by {reading.gap:.2g}, and rounding explains {most}"
+            raise self._other_model(info, sign)
+        tolerance = max(least, _MARGIN * reading.gap)
+        self._refuse_stale(rehearsal, tolerance, version)
+        return model, reading, min(tolerance, most)
 
     def _refuse_stale(self, reading: Reading, tolerance: float, version: str) -> None:
         if not reading.gap <= tolerance:
@@ -124,7 +141,9 @@ class WeightSync:
 
 
 def _bounds(network: Network, info: ServerInfo) -> tuple[float, float]:
-    return _FP32 if network.dtype == info.dtype == torch.float32 else _HALF
+    if network.dtype == info.dtype == torch.float32:
+        return _FP32 if network.device.type == "cpu" else _TF32
+    return _HALF
 
 
 def _stood_still(before: Reading, after: Reading) -> bool:

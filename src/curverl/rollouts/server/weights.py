@@ -1,5 +1,6 @@
 """Handing weights to the server through a folder that both see."""
 
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from curverl import files
 from curverl.errors import UserError
 from curverl.models.network import Network
 from curverl.ops import private
-from curverl.rollouts.server.client import Client, Refusal
+from curverl.rollouts.server.client import LOADING_SECONDS, Client, Refusal
 from curverl.rollouts.server.info import ServerInfo, lora_rank
 
 FULL, LORA = "curverl-full-", "curverl-lora-"  # what the names of our folders, adapters and versions start with
@@ -29,7 +30,7 @@ def new_name(network: Network) -> str:
 
 class Uploader:
     def __init__(self, client: Client, folder: Path) -> None:
-        self.client, self.folder = client, folder
+        self.client, self.folder, self._is_own_folder = client, folder, not os.path.exists(folder)
         self._adapter = ExitStack()  # The server reads an adapter's folder again, so it stays while that is loaded.
         self._has_head = True  # A few tied models, such as Gemma 2, have no layer for it there.
 
@@ -45,9 +46,9 @@ class Uploader:
         except Refusal as refusal:
             self.client.call("/health")  # A dead engine refuses in the same way.
             raise UserError(
-                f"{self.client.name} could not load the weights ({refusal.reason}). If {info.source} is not the model "
-                f"that --model names, restart it with that one. It must also be able to read {self.folder} under that "
-                "same path; if not, give another --rollout-folder"
+                f"{self.client.name} could not load the weights ({refusal.reason}). Either {info.source} is another "
+                f"model than --model, or the server cannot read {self.folder} under that path. Restart it with the "
+                "run's model, and give a --rollout-folder that both see"
             ) from None
         self._reset_cache()
         return name if lora_rank(network) else info.model
@@ -64,22 +65,24 @@ class Uploader:
 
     def close(self) -> None:
         self._adapter.close()
-        with suppress(OSError):
-            self.folder.rmdir()
+        if self._is_own_folder:
+            with suppress(OSError):
+                self.folder.rmdir()
 
     def _load_adapter(self, network: Network, name: str) -> None:
         with ExitStack() as stack:
             path = stack.enter_context(self._claimed(name))
             network.policy.save_pretrained(path, save_embedding_layers=False)
             stack.callback(self._unload, name)
-            self.client.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)})
+            self.client.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path)}, LOADING_SECONDS)
             self._adapter = stack.pop_all()
 
     def _load_in_full(self, network: Network, name: str, dtype: torch.dtype) -> None:
         try:
             with self._claimed(name) as path:
                 save_file(_tensors(network, dtype, self._has_head), path / "model.safetensors", {"format": "pt"})
-                self.client.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
+                body = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
+                self.client.call("/collective_rpc", body, LOADING_SECONDS)
         except Refusal as refusal:
             if not (self._has_head and "lm_head" in refusal.reason):
                 raise
@@ -100,7 +103,7 @@ class Uploader:
 
     def _unload(self, name: str) -> None:
         with suppress(UserError):  # It went with the server.
-            self.client.call("/v1/unload_lora_adapter", {"lora_name": name})
+            self.client.call("/v1/unload_lora_adapter", {"lora_name": name}, seconds=10)
 
     def _reset_cache(self) -> None:
         for seconds in _RESET_WAITS:
