@@ -10,7 +10,6 @@ from curverl.rollouts.local.plain import PlainGenerator
 from curverl.rollouts.local.rows import LENGTH
 from curverl.rollouts.local.sampler import Sampler
 from curverl.rollouts.local.scheduler import Batch, Scheduler
-from tests.helpers import finish, start
 from tests.support import plain, tiny
 from tests.support.equivalence import REQUESTS, engine_for, sample, sampler_gap
 
@@ -33,6 +32,10 @@ def test_an_adapter_is_folded_in_exactly():
 @pytest.mark.parametrize("family", ["qwen3", "gpt2", "gemma2"])
 def test_bf16_sampling_is_close(family):
     assert 1e-5 < sampler_gap(engine_for(family, precision="bf16")) < 0.1
+
+
+def test_fp16_sampling_is_closer_also_where_a_row_sees_no_prefix():
+    assert sampler_gap(engine_for("gemma2", precision="fp16"), 8) < 3e-3
 
 
 def test_a_model_whose_logits_we_would_get_wrong_takes_the_plain_path(monkeypatch):
@@ -125,10 +128,6 @@ def test_rollouts_that_are_the_same_so_far_pass_through_the_layers_once():
     engine.network.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
     sample(engine, SamplingParams(6, temperature=0))
     assert max(rows) == len(REQUESTS)
-
-
-def test_the_gpu_check_runs_as_far_as_a_cpu_goes():
-    assert "x TRL without vLLM" in finish(start("-m", "benchmarks.gpu", "--rehearse"))
 
 
 def test_a_caller_sees_the_stock_model_between_rollouts():

@@ -53,8 +53,9 @@ def attention(stores_of: StoresOf, layout: Layout) -> Attention:
 
         length_R, prefix_length_R, members = (upload(x, device) for x in (*layout[:2], rows_SM))
         shared = bias(prefix_width, prefix_length_R + length_R, prefix_length_R)[members]
-        shared = shared.repeat_interleave(sharing, 1)[:, None].to(dtype if device.type == "cpu" else torch.float32)
-        return bias(width, length_R, length_R + 1)[:, None, None], shared
+        # The CPU's kernel wants the queries' type, in which the mask must stay finite.
+        shared = shared.clamp_min(torch.finfo(dtype).min).to(dtype) if shared.is_cpu else shared
+        return bias(width, length_R, length_R + 1)[:, None, None], shared.repeat_interleave(sharing, 1)[:, None]
 
     def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         prefix_keys, keys, values = stores_of(layer.module, key, value)
