@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import curverl
+from benchmarks.gpu import checks
 from curverl.learner.batch import Completion, Objective, Sequences
 from curverl.learner.loss import PolicyGradient
 from curverl.learner.passes import Passes
@@ -61,6 +62,10 @@ def test_so_do_adapters_odd_sizes_and_windows_on_long_responses(family, changes,
 def test_a_gpu_draws_the_rollouts_that_a_cpu_draws(params, budget):
     on_gpu = engine_for("llama", "cuda", budget=budget)
     assert tokens(on_gpu, params) == tokens(engine_for("llama"), params)
+
+
+def test_a_burst_is_replayed_and_never_makes_the_host_wait():
+    assert checks.burst_is_replayed_without_waiting("cuda", "bf16").startswith("16 tokens for each of 20 rows")
 
 
 def test_a_model_that_cannot_be_recorded_still_takes_the_fast_path():
