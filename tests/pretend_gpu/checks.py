@@ -1,0 +1,221 @@
+"""The CUDA branches on the pretend GPU. `test_pretend_gpu.py` runs these in one process of their own."""
+
+import gc
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import curverl
+from benchmarks.gpu import checks
+from curverl.learner.batch import Completion, Objective, Sequences
+from curverl.learner.loss import PolicyGradient
+from curverl.learner.passes import Passes
+from curverl.models import patches
+from curverl.models.placement import Placement
+from curverl.models.plan import make_plan
+from curverl.ops import decode_triton, graphs, toolchain
+from curverl.rollouts.engine import SamplingParams
+from curverl.rollouts.local import decoder, sampler
+from curverl.rollouts.local.engine import LocalEngine
+from curverl.rollouts.local.scheduler import Batch
+from curverl.training import memory
+from tests.helpers import metrics, same_weights
+from tests.pretend_gpu.device import CARD
+from tests.pretend_gpu.runtime import Graph
+from tests.support.equivalence import REQUESTS, engine_for, gradient_gap, network_for, sample, sampler_gap
+
+PARAMS = SamplingParams(34, 0.7, 0.9, repetition_penalty=1.3)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return engine_for("gemma2", "cuda", budget=192)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return tokens(engine_for("gemma2"))
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_remembered_or_left():
+    gc.freeze()  # A step on a GPU collects garbage, which takes long with all that is imported.
+    toolchain.triton_obstacle.cache_clear()
+    graphs._say_unrecorded.cache_clear()
+    yield
+    gc.unfreeze()
+    assert not Graph.live
+
+
+def tokens(engine):
+    return [rollout.tokens for rollout in sample(engine, PARAMS, REQUESTS[:1])]
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def test_a_tensor_on_the_wrong_device_fails(engine, monkeypatch):
+    monkeypatch.setattr(sampler, "upload", lambda values, _: torch.from_numpy(values))
+    with pytest.raises(RuntimeError, match="same device"):
+        tokens(engine)
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, 2, device="cuda") @ torch.ones(2, 2)
+    with pytest.raises(TypeError, match="cuda:0"):
+        torch.ones(2, device="cuda").numpy()
+
+
+def test_each_way_of_waiting_is_counted():
+    x, before = torch.ones(3, device="cuda"), CARD.waits
+    x.sum().item(), x.tolist(), x[x > 0], torch.ones(3).cuda(), torch.ones(3).pin_memory().cuda(non_blocking=True)
+    assert CARD.waits - before == 4
+
+
+def test_replayed_bursts_draw_a_cpus_rollouts_and_wait_twice_each(engine, expected, monkeypatch):
+    bursts, real, waits, replays = [], Batch.decode, CARD.waits, Graph.replays
+    monkeypatch.setattr(Batch, "decode", lambda batch: bursts.append(len(batch.waiting)) or real(batch))
+    assert tokens(engine) == expected
+    assert CARD.waits - waits == 2 * len(bursts)
+    assert Graph.replays - replays > 8 * len(bursts)
+
+
+def test_16_bits_go_through_flash_attention_and_come_close(monkeypatch):
+    calls, flash = [], CARD.kernels["_flash_attention_forward"]
+    monkeypatch.setitem(CARD.kernels, "_flash_attention_forward", lambda *a, **k: calls.append(1) or flash(*a, **k))
+    engine = engine_for("gemma2", "cuda", "fp16", 2, {"attn_logit_softcapping": None})
+    passes = Passes(engine.network, 4096)
+    assert engine.is_fast and engine.limits.triton and passes.is_fast and calls
+    assert max(sampler_gap(engine, 4), gradient_gap(passes)) < 0.02
+
+
+def test_our_part_of_the_gradient_never_waits(engine, monkeypatch):
+    passes = Passes(engine.network, 12)
+    monkeypatch.setattr(engine.network.model.get_input_embeddings(), "padding_idx", None)  # torch counts those tokens.
+    groups = [Sequences(request.prompt, [Completion([3, 4, 5], 1.0), Completion([6], -1.0)]) for request in REQUESTS]
+    monkeypatch.setattr(CARD, "sync_debug_mode", "error")
+    try:
+        assert len(passes.run(groups[:2], 1.0, Objective(PolicyGradient(), 9))) == 4
+    finally:
+        engine.network.policy.zero_grad()
+
+
+def test_the_gpu_commands_check_of_a_burst_passes():
+    assert checks.burst_is_replayed_without_waiting("cuda", "fp32").startswith("16 tokens for each of 20 rows")
+
+
+def test_a_lora_base_is_not_copied_for_sampling():
+    network = network_for("llama", "cuda", lora_rank=2)
+    layer, x = network.model.model.layers[0].mlp.up_proj, torch.ones(1, 32, device="cuda")
+    forward = patches.frozen_linears(network, 8)[layer]
+    with torch.no_grad():
+        layer.base_layer.weight += 1
+        assert float((forward(x) - layer(x)).abs().max()) < 1e-4
+
+
+def test_missing_headers_are_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(decode_triton, "probe", raising(subprocess.CalledProcessError(1, "gcc")))
+    monkeypatch.setattr(toolchain.sysconfig, "get_path", lambda _: tmp_path)
+    assert "Python's headers" in toolchain.triton_obstacle(torch.device("cuda", 0))
+
+
+def test_without_a_compiler_only_the_kernel_is_lost(engine, expected, monkeypatch, caplog):
+    error = RuntimeError("Failed to find C compiler. Please specify via CC environment variable")
+    torch.backends.python_native.triton.enabled = True
+    monkeypatch.setattr(decode_triton, "probe", raising(error))
+    monkeypatch.setattr(decode_triton, "launch", raising(error))
+    assert Passes(engine.network, 99).is_fast
+    assert not torch.backends.python_native.triton.enabled
+    slower, before = LocalEngine(engine.network, 192), CARD.waits
+    assert slower.is_fast
+    assert tokens(slower) == expected
+    assert CARD.waits - before < 20
+    assert ["no C compiler" in message and "model" not in message for message in caplog.messages] == [True]
+
+
+def test_a_kernel_that_fails_is_not_blamed_on_the_model(engine, monkeypatch, caplog):
+    monkeypatch.setattr(decode_triton, "launch", raising(ValueError("PTX JIT compilation failed")))
+    assert LocalEngine(engine.network, 192).is_fast
+    assert "Triton kernel" in caplog.text and "PTX" in caplog.text and "plain" not in caplog.text
+
+
+@contextmanager
+def failing_capture(error, times, real=torch.cuda.graph):
+    left = [error] * times
+
+    @contextmanager
+    def graph(*args, **kwargs):
+        with real(*args, **kwargs):
+            yield
+            if left:
+                raise left.pop()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "graph", graph)
+        yield
+
+
+def test_a_failed_capture_is_named_and_one_out_of_memory_is_tried_again(engine, expected, monkeypatch, caplog):
+    with failing_capture(RuntimeError("CUDA error: operation failed due to a previous error during capture"), 9):
+        assert tokens(engine) == expected
+    assert ["no CUDA graphs" in message and "previous error" in message for message in caplog.messages] == [True]
+    monkeypatch.setattr(engine, "budget", engine.budget)
+    with failing_capture(torch.OutOfMemoryError("CUDA out of memory"), 1):
+        assert tokens(engine) == expected
+    assert "--sample-budget 96" in caplog.text
+
+
+def test_a_model_that_reads_a_value_decodes_without_graphs_and_says_so(caplog):
+    engine = engine_for("llama", "cuda", changes={"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}})
+    assert engine.is_fast and engine.limits.triton
+    assert caplog.text.count("no CUDA graphs, because this model reads a value") == 1
+
+
+def test_graphs_are_released_when_the_caller_leaves_and_on_an_interrupt(engine, monkeypatch):
+    rollouts = engine.generate(REQUESTS, PARAMS)
+    next(rollouts)
+    assert Graph.live
+    rollouts.close()
+    assert not Graph.live
+    monkeypatch.setattr(decoder.Decoder, "_choose", raising(KeyboardInterrupt()))
+    with pytest.raises(KeyboardInterrupt) as kept:
+        tokens(engine)
+    assert kept.traceback and not Graph.live
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_full_run_that_is_resumed_and_evaluated_equals_a_cpus(recipe, tmp_path):
+    recipe |= {"lr": 1e-3, "steps": 3, "kl": 0.01, "kernel": "policy"}
+    on_cpu, replays = curverl.train(recipe, out=tmp_path / "cpu"), Graph.replays
+    curverl.train(recipe, device="cuda", steps=2)
+    run = curverl.train(recipe, device="cuda")
+    assert Graph.replays > replays
+    assert [row["reward"] for row in metrics(run)] == [row["reward"] for row in metrics(on_cpu)]
+    assert same_weights(on_cpu, run, tolerance=1e-4)
+    options = {"data": "arithmetic-test", "limit": 3, "samples": 4, "max_new_tokens": 4, "precision": "fp32"}
+    options |= {"model": str(run), "grader": recipe["grader"], "grader_workers": 1}
+    drawn = []
+    for device in "cpu", "cuda":
+        curverl.evaluate(options, device=device, out=str(tmp_path / f"eval-{device}"))
+        drawn.append(sorted((tmp_path / f"eval-{device}" / "samples.jsonl").read_text().splitlines()))
+    assert drawn[0] == drawn[1] != []
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize(("changes", "precision"), [({}, "bf16"), ({"precision": "fp16", "lora_rank": 4}, "fp16")])
+def test_a_run_in_16_bits_resumes_with_its_weights_and_state_on_the_host(
+    recipe, changes, precision, monkeypatch, caplog
+):
+    recipe |= {"device": "auto", "precision": "auto", "kl": 0.01, "prompts": 2} | changes
+    curverl.train(recipe, steps=1)
+    on_host = Placement(masters_on_host=not changes, state_on_host=True)
+    monkeypatch.setattr(memory, "make_plan", lambda *given: make_plan(*given, on_host))
+    run = curverl.train(recipe, steps=3, eval_data="arithmetic-test", eval_limit=2, eval_samples=2)
+    stored = curverl.TrainConfig.load(run / "config.toml")
+    assert (stored.device, stored.precision) == ("cuda", precision)
+    assert [row["logprob_gap"] < 0.02 and row["grad_norm"] > 0 for row in metrics(run)] == [True] * 3
+    assert "slower" not in caplog.text

@@ -1,0 +1,20 @@
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import start
+
+
+@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="the pretend GPU needs a C++ compiler")
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.backends.cuda.is_built(),
+    reason="the pretend GPU needs torch's CPU build for Linux",
+)
+def test_the_cuda_branches_pass_their_checks(tmp_path):
+    process = start("-m", "tests.pretend_gpu", "tests/pretend_gpu/checks.py", "-q", f"--basetemp={tmp_path}/checks")
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == 0, out + err
+    assert "skipped" not in out
