@@ -76,10 +76,11 @@ def make_plan(sizes: Sizes, machine: Machine, work: Work, placement: Placement |
         most = max(plan.cache_tokens for plan in fitting)
         return next(plan for plan in fitting if plan.cache_tokens >= _NEARLY_AS_GOOD * most)
 
-    def harm(plan: Plan) -> tuple[bool, bool, int]:
+    def harm(plan: Plan) -> tuple[bool, bool, float]:
         # A full card is tried again with less, where a full host ends the process.
         overfills_host = plan.placement != Placement() and plan.peak.host > machine.host
-        return not plan.is_possible, plan.is_possible and overfills_host, plan.peak.device
+        excess = sum(max(phase.device - plan.capacity, 0) for phase in plan.phases.values())
+        return not plan.is_possible, plan.is_possible and overfills_host, excess
 
     return min(plans, key=harm)
 
