@@ -4,8 +4,6 @@ import os
 import time
 from argparse import Namespace
 
-import pytest
-
 from benchmarks.gpu import runner
 from tests.helpers import ROOT, finish, start
 
@@ -13,7 +11,6 @@ from tests.helpers import ROOT, finish, start
 ABSENT = "pydantic peft psutil rich tomli_w datasets math_verify matplotlib pyarrow scipy wrapt accelerate trl pytest"
 
 
-@pytest.mark.xfail(strict=True, reason="learner/batch.py imports pydantic through rollouts/groups.py")
 def test_a_rehearsal_needs_only_torch_and_transformers(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT.split()}))")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), str(ROOT / "src")]))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from curverl.advantages.rewards import Floats
 from curverl.distributed import World
 from curverl.learner.loss import Loss, Tokens
 from curverl.models.network import Network
-from curverl.rollouts.groups import Group
+
+if TYPE_CHECKING:  # The GPU check imports this module with torch and transformers alone.
+    from curverl.rollouts.groups import Group
 
 
 @dataclass
@@ -60,7 +63,7 @@ def token_terms(network: Network, completions: Sequence[Completion]) -> Tensor:
     return terms_T4
 
 
-def distinct_sequences(groups: Sequence[Group], advantages_BN: Floats, loss: Loss) -> list[Sequences]:
+def distinct_sequences(groups: Sequence["Group"], advantages_BN: Floats, loss: Loss) -> list[Sequences]:
     """Identical rollouts once, and none that is left out or has no gradient."""
     batch = []
     for group, advantages in zip(groups, advantages_BN.tolist(), strict=True):
