@@ -49,6 +49,7 @@ def test_each_tokens_loss_is_weighed_by_its_capped_ratio(served):
     [
         ({}, 1),  # The window is empty in the first step.
         ({"rule": "grpo", "kl": 0.1, "lora_rank": 2, "refill": True, "prompt_sampling": True}, 0),
+        ({"rule": "maxrl", "replay": True, "rollouts": 2, "max_rollouts": 6, "limit": 4}, 0),
         ({"rule": "curverl-plus"}, 3),
         ({"truncated": "leave-out", "stop": list("0123456789"), "max_new_tokens": 2, "rollouts": 16}, 3),  # N shrinks.
     ],

@@ -203,9 +203,12 @@ def test_two_processes_match_one_and_either_resumes_the_other(recipe, tmp_path, 
         "lr": 1e-3,
         "eval_data": "arithmetic-test",
         "eval_limit": 3,
+        "replay": True,
+        "max_rollouts": 5,
     }
     run, whole = tmp_path / "run", curverl.train(recipe, out=tmp_path / "whole")
     assert any(round(3 * row["useful_groups"]) == 1 for row in metrics(whole)[2:8])
+    assert any(row["replayed_groups"] for row in metrics(whole)[2:8])
 
     curverl.train(recipe, steps=2)
     launcher = start("-m", "curverl", "train", *flags(recipe), processes=2)

@@ -60,6 +60,7 @@ class Estimator:
         self.window = int(window) if self.rule.reference else 0
         self._reference = REFERENCES[self.rule.reference or "histogram"](self.window)
         self._binarize = binarize
+        self._planned: int | None = None
 
     def step(
         self,
@@ -86,7 +87,7 @@ class Estimator:
         shaping: Numbers | None = None,
     ) -> Preview:
         """What `step` would do, leaving the window as it is."""
-        return self._preview(gather(rewards, groups, mask, self._binarize, shaping), rewards)
+        return self._preview(gather(rewards, groups, mask, self._binarize, shaping, self._planned), rewards)
 
     def state_dict(self) -> Row:
         return {"version": len(MIGRATIONS) + 1, **self._identity(), "memory": self._reference.memory.state()}
@@ -118,7 +119,7 @@ class Estimator:
         shares: Floats | None = None,
     ) -> Preview:
         """As `step`, returning all that `preview` does. `shares` says how much each group counts in the window."""
-        batch = gather(rewards, groups, mask, self._binarize, shaping)
+        batch = gather(rewards, groups, mask, self._binarize, shaping, self._planned)
         preview, rates = self._preview(batch, rewards), batch.groups.inner_rates
         if shares is not None and len(rates):
             order, inner = rates.argsort(kind="stable"), (preview.rates > 0) & (preview.rates < 1)
@@ -139,6 +140,8 @@ class Estimator:
         if self.rule.push and groups.useful.any():  # With no success in sight, the push would be noise alone.
             pushes = self.rule.push * (groups.rates == 0) / np.maximum(groups.sizes, 1)
             advantages -= pushes[batch.group_of_row] * batch.valid
+        if self._planned:
+            advantages *= (self._planned / np.maximum(groups.sizes, self._planned))[batch.group_of_row]
         if is_tensor(rewards):
             advantages = (rewards if rewards.is_floating_point() else rewards.float()).new_tensor(advantages)
         return Preview(batch.ids, groups.rates, groups.sizes, groups.useful, weights, advantages)
@@ -152,6 +155,10 @@ class Estimator:
     def weights_at(self, rates: Floats, rollouts: int) -> Floats:
         """The weights that right-or-wrong groups of this size and these pass rates would get now."""
         return self._weights(GroupStats.of_rates(rates, rollouts))
+
+    def plan_rollouts(self, rollouts: int) -> None:
+        """Groups begin at this size, N. One that has grown keeps the bins of N, and is scaled by N over its size."""
+        self._planned = rollouts
 
     def check_rollouts(self, rollouts: int) -> None:
         """Refuse groups too small for the rule."""

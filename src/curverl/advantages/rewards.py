@@ -1,7 +1,7 @@
 """A step's rewards, checked and gathered by group."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,22 +27,29 @@ class GroupStats:
     stds: Floats
     useful: Bools  # its rewards differ, so it has a gradient
     observed: Floats | None = None  # the step's real rates, where `rates` holds stand-ins
+    planned: int | None = None  # the size that groups began with, where those with no success then grew
 
     @property
     def rollouts(self) -> int:
-        """N, the size of the largest group."""
-        return int(self.sizes.max(initial=0))
+        """N, the size of the largest group, before any grew."""
+        largest = int(self.sizes.max(initial=0))
+        return min(largest, self.planned or largest)
+
+    @property
+    def binned_rates(self) -> Floats:
+        return binnable(self.rates, self.sizes, self.rollouts)
 
     @property
     def inner_rates(self) -> Floats:
-        rates = self.rates if self.observed is None else self.observed
+        rates = binnable(self.rates if self.observed is None else self.observed, self.sizes, self.rollouts)
         return rates[(rates > 0) & (rates < 1)]
 
     def with_stand_ins(self, flat: Bools) -> "GroupStats":
         """To weigh the `flat` groups alone: one that is all wrong or all right as if one rollout were not."""
         sizes = np.maximum(self.sizes, 2)
         rates = np.where(flat, np.clip(self.rates, 1 / sizes, (sizes - 1) / sizes), self.rates)
-        return GroupStats(rates, self.sizes, np.sqrt(rates * (1 - rates) * sizes / (sizes - 1)), flat, self.rates)
+        stds = np.sqrt(rates * (1 - rates) * sizes / (sizes - 1))
+        return replace(self, rates=rates, stds=stds, useful=flat, observed=self.rates)
 
     @classmethod
     def of_rates(cls, rates: Floats, rollouts: int) -> "GroupStats":
@@ -66,6 +73,11 @@ def bins(rates: Floats, rollouts: int) -> Ints:
     return np.minimum((rates * (rollouts + 1)).astype(np.intp), rollouts)
 
 
+def binnable(rates: Floats, sizes: Ints, rollouts: int) -> Floats:
+    """A group that grew past N rollouts may have a rate between 0 and 1 / N. That counts as 1 / N, which has a bin."""
+    return np.where((sizes > rollouts) & (rates > 0), np.maximum(rates, 1 / max(rollouts, 1)), rates)
+
+
 def evenly_by_mass(masses: Floats, count: int, offset: float = 0.5) -> Ints:
     """Systematic sampling: `count` positions, each about as often as its share of the mass asks."""
     ends = masses.cumsum()
@@ -78,7 +90,12 @@ def is_tensor(value: object) -> bool:
 
 
 def gather(
-    rewards: Numbers, groups: GroupIds | None, mask: Numbers | None, binarize: bool, shaping: Numbers | None = None
+    rewards: Numbers,
+    groups: GroupIds | None,
+    mask: Numbers | None,
+    binarize: bool,
+    shaping: Numbers | None = None,
+    planned: int | None = None,
 ) -> Batch:
     """The arguments of `Estimator.step`, checked."""
     values = _numbers(rewards, "rewards")
@@ -112,7 +129,8 @@ def gather(
     rates, useful, centred = centre(kept)
     stds = np.sqrt(np.bincount(index, centred.ravel() ** 2, count) / np.maximum(sizes - 1, 1))
     shaped = None if shaping is None else centre(_shaping(shaping, valid))[2]
-    return Batch(ids, GroupStats(rates, sizes, stds, useful), index.reshape(values.shape), valid, centred, shaped)
+    stats = GroupStats(rates, sizes, stds, useful, planned=planned)
+    return Batch(ids, stats, index.reshape(values.shape), valid, centred, shaped)
 
 
 def _shaping(shaping: Numbers, valid: Bools) -> Floats:

@@ -116,7 +116,7 @@ def curverl(reference: str = "histogram", distortion: str | Function = "log", al
     distort = make_distortion(distortion, None if alpha is None else _number("alpha", alpha))
 
     def weigh(groups: GroupStats, fitted: Reference) -> Floats:
-        lower, upper = fitted.edges(groups, groups.rates[groups.useful])
+        lower, upper = fitted.edges(groups, groups.binned_rates[groups.useful])
         weights, occupied = np.zeros(len(upper)), upper > lower
         weights[occupied] = distort(lower[occupied], upper[occupied])
         return weights
@@ -131,9 +131,8 @@ def curverl_plus(alpha: float = -0.5, push: float = 1.0) -> Rule:
     def weigh(groups: GroupStats, fitted: Reference) -> Floats:
         # This step's rates are part of the reference, so that no useful group is silenced.
         observed = np.concatenate([fitted.memory.recall()[0], groups.inner_rates])
-        weights = distort(
-            *fitted.fit(observed, np.ones(len(observed)), np.r_[groups.rates[groups.useful], observed], groups.rollouts)
-        )
+        rates = np.r_[groups.binned_rates[groups.useful], observed]
+        weights = distort(*fitted.fit(observed, np.ones(len(observed)), rates, groups.rollouts))
         weights = np.nan_to_num(weights)  # A stand-in's rate may lie below all that were observed.
         return np.asarray(weights[: groups.useful.sum()] / weights.max())
 

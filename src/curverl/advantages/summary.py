@@ -3,7 +3,7 @@
 import numpy as np
 
 from curverl.advantages.estimator import Preview
-from curverl.advantages.rewards import bins
+from curverl.advantages.rewards import binnable, bins
 from curverl.advantages.theory import weight_collapse
 from curverl.jsonl import Row
 
@@ -12,14 +12,15 @@ def summarise(preview: Preview, rollouts: int | None = None) -> Row:
     """The two lists have N + 1 bins. A bin with no useful group has the weight None."""
     rollouts = rollouts or int(preview.sizes.max(initial=1))
     graded, useful = preview.sizes > 0, preview.useful
-    places, weights = bins(preview.rates[useful], rollouts), preview.weights[useful]
+    rates = binnable(preview.rates, preview.sizes, rollouts)
+    places, weights = bins(rates[useful], rollouts), preview.weights[useful]
     totals, counts = np.bincount(places, weights, rollouts + 1), np.bincount(places, minlength=rollouts + 1)
     groups = max(int(graded.sum()), 1)
     return {
         "useful_groups": int(useful.sum()) / groups,
         "zero_weight_groups": int((weights == 0).sum()) / groups,
         "weight_collapse": weight_collapse(weights) if weights.any() else None,
-        "pass_rate_histogram": np.bincount(bins(preview.rates[graded], rollouts), minlength=rollouts + 1).tolist(),
+        "pass_rate_histogram": np.bincount(bins(rates[graded], rollouts), minlength=rollouts + 1).tolist(),
         "weights": [float(total / count) if count else None for total, count in zip(totals, counts, strict=True)],
     }
 

@@ -77,4 +77,5 @@ def _show(task: DatasetTask, flags: _DataFlags, as_json: bool, to_verl: Path | N
     printing.table(facts + ([["Written to", str(to_verl)]] if to_verl else []), 2)
     question = task.ask(first := loaded.problems[0], tokenizer)
     say(f"\nThe first prompt{'' if tokenizer else ', before any chat template (--model adds it)'}:")
-    say(f"{(question.text + question.response_prefix)[:_SHOWN_CHARACTERS]}\nIts gold: {first.gold}" + "\n" * bool(name))
+    gold = "It has no gold." if first.gold is None else f"Its gold: {first.gold}"
+    say(f"{(question.text + question.response_prefix)[:_SHOWN_CHARACTERS]}\n{gold}" + "\n" * bool(name))

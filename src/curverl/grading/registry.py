@@ -13,6 +13,7 @@ from curverl.grading.grader import Grader, Submission
 from curverl.grading.gym import GymGrader
 from curverl.grading.math.grader import MathGrader
 from curverl.grading.math_verify import MathVerifyGrader
+from curverl.grading.maze import MOVES_ALONE, MazeGrader
 from curverl.grading.pool import Workers
 from curverl.grading.settings import GraderSettings
 from curverl.grading.shaping import Shaped
@@ -42,6 +43,7 @@ GRADERS = {
     "choice": Kind(lambda s, _: ChoiceGrader(_form(s)), "choice", FORMATS["line"]),
     "code": Kind(lambda s, workers: CodeGrader(workers, not s.no_sandbox), "none", _FENCED),
     "gym": Kind(lambda s, workers: GymGrader(workers, not s.no_sandbox, _form(s).extract), "none", FORMATS["tags"]),
+    "maze": Kind(lambda s, _: MazeGrader(_form(s)), "none", MOVES_ALONE),
 }
 _USERS = Kind(lambda s, workers: FunctionGrader(s.grader, workers), "text", None)
 

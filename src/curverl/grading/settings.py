@@ -1,5 +1,6 @@
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
@@ -9,8 +10,15 @@ from curverl.settings import Settings
 
 OnFailure = Literal["leave-out", "zero"]
 
-READY_GRADERS = ("math", "math-verify", "exact", "choice", "code", "gym")
+READY_GRADERS = ("math", "math-verify", "exact", "choice", "code", "gym", "maze")
 READY_TERMS = ("format", "length")
+
+
+def own_grader(source: str) -> str | None:
+    """That of a generated task."""
+    source = source.strip()
+    is_maze = source in ("maze", "maze-dev", "maze-test") and not Path(source).exists()
+    return "gym" if source.startswith("gym:") else "maze" if is_maze else None
 
 
 class Term(NamedTuple):
@@ -26,7 +34,7 @@ class Term(NamedTuple):
 
 class GraderSettings(Settings):
     grader: str = "math"
-    """What says whether an answer is right: math, math-verify, exact, choice, code, gym or FILE.py:FUNCTION."""
+    """What says whether an answer is right: math, math-verify, exact, choice, code, gym, maze or FILE.py:FUNCTION."""
     answer_format: Literal["boxed", "tags", "hashes", "line", "whole"] | None = None
     """Where the answer stands: boxed, tags, hashes, line or whole. Default: the grader's own."""
     shaping: tuple[str, ...] = ()
@@ -42,12 +50,13 @@ class GraderSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _gym_grades_its_own(cls, values: Any) -> Any:
+    def _generated_tasks_grade_their_own(cls, values: Any) -> Any:
         data = values.get("data") if isinstance(values, dict) and "grader" not in values else None
         sources = [
             part for text in (data if isinstance(data, list | tuple) else [data]) for part in str(text).split(",")
         ]
-        return values | {"grader": "gym"} if sources and all(s.strip().startswith("gym:") for s in sources) else values
+        graders = set(map(own_grader, sources))
+        return values | {"grader": graders.pop()} if len(graders) == 1 and None not in graders else values
 
     @field_validator("grader")
     @classmethod

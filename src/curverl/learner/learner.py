@@ -22,7 +22,7 @@ class _Ahead:
     """What this rank has added to the gradient before the step's end."""
 
     advantages: dict[int, Floats] = field(default_factory=dict)  # by slot
-    sums: Floats = field(default_factory=lambda: np.zeros(4))
+    sums: Floats = field(default_factory=lambda: np.zeros(5))
     is_spoilt: bool = False
 
 
@@ -62,11 +62,11 @@ class Learner:
         if (sums := self._finish_ahead(advantages_BN, denominator)) is None:
             batch = share_of(distinct_sequences(groups, advantages_BN, self.loss), self.world)
             sums = self.world.on_each(lambda: self._run(batch, Objective(self.loss, denominator)))
-        tokens, gap, capped, kl = np.sum(sums, 0).tolist()
-        stats = {"trained_tokens": int(tokens), "logprob_gap": gap / tokens if tokens else None}
+        tokens, fresh, gap, capped, kl = np.sum(sums, 0).tolist()
+        stats = {"trained_tokens": int(tokens), "logprob_gap": gap / fresh if fresh else None}
         stats["kl"] = kl / max(sum(lengths), 1) if self.loss.needs_reference else None
         if isinstance(self.loss, ImportanceWeighted):
-            stats["importance_capped"] = capped / tokens if tokens else None
+            stats["importance_capped"] = capped / fresh if fresh else None
         return stats
 
     def _finish_ahead(self, advantages_BN: Floats, denominator: float) -> list[Floats] | None:
@@ -75,7 +75,8 @@ class Learner:
         if not (used := {slot: own for ahead in ranks for slot, own in ahead.advantages.items()}):
             return None
         is_exact = not any(ahead.is_spoilt for ahead in ranks) and all(
-            slot in used and np.allclose(used[slot], own, rtol=1e-9, atol=0) for slot, own in enumerate(advantages_BN)
+            slot in used and np.allclose(used[slot], own[: len(used[slot])], rtol=1e-9, atol=0)
+            for slot, own in enumerate(advantages_BN)
         )
         if is_exact and all(self.world.gather(self.passes.divide(denominator))):
             return [ahead.sums for ahead in ranks]
@@ -84,7 +85,7 @@ class Learner:
 
     def _run(self, batch: list[Sequences], objective: Objective) -> Floats:
         if not batch:
-            return np.zeros(4)
+            return np.zeros(5)
         self._add_references(batch)
         return _sums(batch, self.passes.run(batch, self.temperature, objective))
 
@@ -97,12 +98,14 @@ class Learner:
 
 
 def _sums(batch: list[Sequences], trained: list[torch.Tensor]) -> Floats:
-    """Over the tokens: their number, the gap to the engine's log-probabilities, the capped ratios, and the KL."""
+    """Over the tokens: their number, those not replayed, their gap to the engine, its capped ratios, and the KL."""
     completions = [c for sequences in batch for c in sequences.completions]
-    gaps = torch.cat(trained).cpu() - torch.tensor([logprob for c in completions for logprob in c.sampled_logprobs])
+    fresh = [logprobs[: len(c.sampled_logprobs)] for c, logprobs in zip(completions, trained, strict=True)]
+    gaps = torch.cat(fresh).cpu() - torch.tensor([logprob for c in completions for logprob in c.sampled_logprobs])
     kl = sum(
         c.count * kl_estimate(logprobs, c.reference_logprobs).sum()
         for c, logprobs in zip(completions, trained, strict=True)
         if c.reference_logprobs is not None
     )
-    return np.array([len(gaps), float(gaps.abs().sum()), int((gaps.exp() > IMPORTANCE_CAP).sum()), float(kl)])
+    capped = int((gaps.exp() > IMPORTANCE_CAP).sum())
+    return np.array([sum(map(len, trained)), len(gaps), float(gaps.abs().sum()), capped, float(kl)])

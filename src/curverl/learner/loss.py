@@ -15,7 +15,7 @@ class Tokens(NamedTuple):
     logprob: Tensor
     entropy: Tensor  # of the token's distribution; 0 unless the loss needs it
     advantage: Tensor
-    sampled_logprob: Tensor  # as the rollout engine had it
+    sampled_logprob: Tensor  # as the rollout engine had it; for a replayed token, `logprob` as a constant
     reference_logprob: Tensor  # under the starting model; 0 unless the loss needs it
 
 

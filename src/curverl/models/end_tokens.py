@@ -14,6 +14,11 @@ def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> fr
     return frozenset(tokens | _end_of_turn(tokenizer))
 
 
+def closing_token(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The end token that the model is likeliest to write, if it has any."""
+    return [*(_end_of_turn(tokenizer) or {tokenizer.eos_token_id} - {None})]
+
+
 def stop_strings(model: PreTrainedModel) -> tuple[str, ...]:
     """Those of the model's generation config."""
     stops = model.generation_config.stop_strings or ()

@@ -1,11 +1,10 @@
 """A step's graded groups, drawn by all ranks together."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from curverl.distributed import World
 from curverl.errors import UserError, excerpt
@@ -25,6 +24,18 @@ class Group:
     prompt: Prompt
     members: list[Graded]
     rewards: list[float]  # NaN for a rollout that is left out
+    displaced: tuple[Graded, float] | None = None  # the rollout whose place, the last, a replayed success took
+
+    @property
+    def fresh(self) -> "Group":
+        """As it was sampled."""
+        return self._with_last(*self.displaced) if self.displaced else self
+
+    def replaying(self, success: Graded) -> "Group":
+        return replace(self._with_last(success, 1.0), displaced=(self.members[-1], self.rewards[-1]))
+
+    def _with_last(self, member: Graded, reward: float) -> "Group":
+        return Group(self.prompt, [*self.members[:-1], member], [*self.rewards[:-1], reward])
 
     @property
     def shaping(self) -> list[float]:
@@ -32,7 +43,15 @@ class Group:
 
     @property
     def has_gradient(self) -> bool:
-        return len({reward for reward in self.rewards if not np.isnan(reward)}) > 1
+        return len(self._distinct_rewards) > 1
+
+    @property
+    def is_all_wrong(self) -> bool:
+        return self._distinct_rewards == {0}
+
+    @property
+    def _distinct_rewards(self) -> set[float]:
+        return {reward for reward in self.rewards if not math.isnan(reward)}
 
 
 @dataclass(frozen=True)
@@ -46,48 +65,63 @@ class Collector:
     world: World
     steps: int
     on_failure: Mapping[str, OnFailure]  # by the name of the task
+    recall: Callable[[int], Graded | None] | None = None  # a prompt's stored success
 
     def collect(
         self, step: int, drawn: Sequence[int], first_slot: int = 0, on_group: Callable[[int, Group], None] | None = None
     ) -> list[Group]:
         """A group for each of these places in `prompts`. Its randomness is that of its slot in the step.
 
-        `on_group` gets each of this rank's groups, and its slot, as soon as it is graded.
+        One that is all wrong replays its prompt's stored success, or else doubles, as far as the settings allow.
+        `on_group` gets each of this rank's groups, and its slot, as soon as it is final.
         """
-        size, world, prompts = self.settings.rollouts, self.world, [self.prompts[number] for number in drawn]
-        requests = [
-            Request(
-                prompt.tokens,
-                (self.seed, _TRAINING, step, first_slot + slot),
-                range(size if slot % world.size == world.rank else 0),
-            )
-            for slot, prompt in enumerate(prompts)
-        ]
+        world, prompts = self.world, [self.prompts[number] for number in drawn]
+        most = self.settings.max_rollouts or self.settings.rollouts
 
         def own_groups() -> dict[int, Group]:
             members, groups = defaultdict[int, list[Graded]](list), {}
-            for graded in graded_rollouts(self.engine, self.task, prompts, requests, self.params, step, self.steps):
-                slot = graded.rollout.request
-                (own := members[slot]).append(graded)
-                if len(own) == size:
-                    own.sort(key=lambda member: member.rollout.index)
-                    groups[slot] = Group(prompts[slot], own, [self._reward(member, prompts[slot]) for member in own])
-                    if on_group:
-                        on_group(first_slot + slot, groups[slot])
+            wanted, slots = range(self.settings.rollouts), set(range(world.rank, len(prompts), world.size))
+            while slots:
+                requests = [
+                    Request(
+                        own.tokens, (self.seed, _TRAINING, step, first_slot + slot), wanted if slot in slots else ()
+                    )
+                    for slot, own in enumerate(prompts)
+                ]
+                for graded in graded_rollouts(self.engine, self.task, prompts, requests, self.params, step, self.steps):
+                    slot = graded.rollout.request
+                    members[slot].append(graded)
+                    if len(members[slot]) < wanted.stop:
+                        continue
+                    groups[slot] = self._group(drawn[slot], members[slot])
+                    if wanted.stop == most or not groups[slot].is_all_wrong:
+                        slots.remove(slot)
+                        if on_group:
+                            on_group(first_slot + slot, groups[slot])
+                if wanted.stop == most:
+                    break
+                wanted = range(wanted.stop, min(2 * wanted.stop, most))
             return groups
 
         groups = {slot: group for share in world.on_each(own_groups) for slot, group in share.items()}
         return [groups[slot] for slot in range(len(prompts))]
 
+    def _group(self, number: int, members: list[Graded]) -> Group:
+        prompt, members = self.prompts[number], sorted(members, key=lambda member: member.rollout.index)
+        group = Group(prompt, members, [self._reward(member, prompt) for member in members])
+        stored = self.recall(number) if self.recall and group.is_all_wrong else None
+        return group.replaying(stored) if stored else group
+
     def _reward(self, graded: Graded, prompt: Prompt) -> float:
         if graded.rollout.truncated and self.settings.truncated != "grade":
-            return 0.0 if self.settings.truncated == "zero" else np.nan
+            return 0.0 if self.settings.truncated == "zero" else math.nan
         if graded.verdict.reward is None:
-            return 0.0 if self.on_failure[prompt.problem.task] == "zero" else np.nan
+            return 0.0 if self.on_failure[prompt.problem.task] == "zero" else math.nan
         return graded.verdict.reward
 
     def report_failures(self, groups: list[Group]) -> None:
         """Warn of a step's failed gradings, and stop if they leave nothing to learn from."""
+        groups = [group.fresh for group in groups]
         for task in dict.fromkeys(group.prompt.problem.task for group in groups):
             own = [(g.prompt.problem, m.verdict) for g in groups if g.prompt.problem.task == task for m in g.members]
             if not (failed := [(problem, verdict) for problem, verdict in own if verdict.reward is None]):
@@ -96,7 +130,7 @@ class Collector:
             example = f"On problem {problem.id}{task and ' of ' + task} ({excerpt(problem.text)}), {verdict.failure}"
             if self.on_failure[task] == "zero":
                 log.warning("The grader failed on %d responses, which count as wrong. %s", len(failed), example)
-            elif len(failed) == len(groups) * self.settings.rollouts:
+            elif len(failed) == sum(len(group.members) for group in groups):
                 raise UserError(
                     f"the grader failed on every response of a step. {example}. Fix it or give "
                     "--grader-failures zero, then run the command again"

@@ -22,6 +22,8 @@ class SamplingSettings(Settings):
 class GroupSettings(Settings):
     rollouts: int = Field(8, ge=2, le=65_536)
     """Responses a prompt."""
+    max_rollouts: int | None = Field(None, ge=2, le=65_536)
+    """Double a group that is all wrong until it has a success, up to this many responses."""
     truncated: Literal["grade", "zero", "leave-out"] = "grade"
     """What becomes of a response that reaches --max-new-tokens."""
     grader_failures: OnFailure = "leave-out"

@@ -24,7 +24,7 @@ def _without_fingerprints(manifest: Row) -> Row:
 
 _EVERY_KIND: dict[str, list[Migration]] = {"manifest": [_without_fingerprints]}
 MIGRATIONS: dict[str, dict[str, list[Migration]]] = {
-    "run": _EVERY_KIND | {"config": [], "metrics": [], "completions": [], "checkpoint": [], "kernel": []},
+    "run": _EVERY_KIND | {"config": [], "metrics": [], "completions": [], "checkpoint": [], "kernel": [], "replay": []},
     "evaluation": _EVERY_KIND | {"config": [], "samples": [], "scores": []},
     "comparison": _EVERY_KIND | {"comparison": []},
 }

@@ -9,6 +9,7 @@ from curverl.errors import UserError
 from curverl.grading.formats import BOXED, AnswerFormat
 from curverl.grading.grader import Grader, Submission, Verdict
 from curverl.grading.registry import RunsCode, answer_format, kind_of, takes_gold, unshaped
+from curverl.grading.settings import own_grader
 from curverl.jsonl import digest
 from curverl.tasks import dataset
 from curverl.tasks.columns import Needs
@@ -37,8 +38,8 @@ class DatasetTask:
         keep_rows: bool | None = None,
     ) -> "DatasetTask":
         """Read the data as `grader` needs it. Rows are kept if it reads them, unless `keep_rows` says."""
-        if settings.data.startswith("gym:") and grader.name == "math":
-            raise UserError(f"{settings.data} has a grader of its own; give --grader gym, or a task of its own")
+        if (own := own_grader(settings.data)) and grader.name == "math":
+            raise UserError(f"{settings.data} has a grader of its own; give --grader {own}, or a task of its own")
         inner = unshaped(grader)
         needs = Needs(
             kind_of(grader.name).gold,

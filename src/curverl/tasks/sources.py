@@ -9,7 +9,7 @@ from pathlib import Path
 
 from curverl.errors import UserError, describe, suggest
 from curverl.jsonl import Row
-from curverl.tasks import builtin, gym
+from curverl.tasks import builtin, gym, mazes
 from curverl.tasks.tables import SUFFIXES, IsHeader, Rows, numbered, read_file, unpacked
 
 log = logging.getLogger(__name__)
@@ -105,12 +105,15 @@ def read_named(source: str, split: str | None, usual_split: str) -> Iterable[Row
         return gym.read_gym(source, split or usual_split)
     if source in builtin.GENERATED:
         return builtin.arithmetic(source)
+    if source in mazes.PARTS:
+        return mazes.mazes(source)
     if source.lower() in builtin.HUB:
         name, own_split = builtin.HUB[source.lower()]
         return read_hub(name, split or own_split, usual_split)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) and unpacked(path).suffix.lower() not in SUFFIXES:
         return read_hub(source, split, usual_split)
-    hint = "check the path" if path.suffix or "/" in source else suggest(source, [*builtin.HUB, *builtin.GENERATED])
+    names = [*builtin.HUB, *builtin.GENERATED, *mazes.PARTS]
+    hint = "check the path" if path.suffix or "/" in source else suggest(source, names)
     raise UserError(f"{source}: no such file or data set; {hint}")
 
 

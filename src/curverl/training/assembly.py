@@ -28,13 +28,21 @@ from curverl.rollouts.settings import GroupSettings, ServerSettings
 from curverl.runs.run import Run, weights_of
 from curverl.tasks.task import Task
 from curverl.tasks.tokenizing import fit_prompts
-from curverl.training import prompt_features, resume
+from curverl.training import prompt_features, resume, seeding
 from curverl.training.checkpoints import Checkpoints
 from curverl.training.curriculum import Curriculum
 from curverl.training.memory import Memory
 from curverl.training.metrics import why_no_gradient
 from curverl.training.recorder import Recorder
-from curverl.training.settings import CheckpointSettings, CurriculumSettings, StepSettings, TrainConfig, eval_config
+from curverl.training.replay import ReplayStore
+from curverl.training.settings import (
+    CheckpointSettings,
+    CurriculumSettings,
+    ReplaySettings,
+    StepSettings,
+    TrainConfig,
+    eval_config,
+)
 from curverl.training.signals import Signals
 from curverl.training.trackers import Trackers
 from curverl.training.trainer import Trainer
@@ -95,13 +103,20 @@ def assembled(
         kernel = world.on_main(
             lambda: prompt_features.stored_kernel(drawing, run, step, network, prompts, config.seed, model)
         )
+        grouping, params = config.part(GroupSettings), SamplingParams.of(config)
+        mixture, store = [(sizes[own.name], own.weight) for own in tasks], ReplayStore() if config.replay else None
+        if config.replay and not step:
+            seeder = seeding.Seeder(task, prompts, network, params)
+            store = world.on_main(lambda: seeder.seeded(config.part(ReplaySettings)))
+            if not (store or config.refill or config.prompt_sampling or config.curriculum_steps):
+                seeding.warn_if_unused(mixture, config.prompts, config.steps)
         run_id = world.on_main(lambda: resume.begin(config, run, step, task, fingerprints, len(prompts), device))
 
         optimiser = Optimiser(network.policy, config.part(OptimiserSettings), config.steps, world)
-        checkpoints = Checkpoints(config.part(CheckpointSettings), model, run, network, optimiser, world, start, step)
-        sampling = partial(memory.sampling, network, optimiser)
-        grouping, params = config.part(GroupSettings), SamplingParams.of(config)
-        mixture = [(sizes[own.name], own.weight) for own in tasks]
+        checkpoints = Checkpoints(
+            config.part(CheckpointSettings), model, run, network, optimiser, world, start, step, store
+        )
+        sampling, recall = partial(memory.sampling, network, optimiser), None if store is None else store.recall
         on_failure = {own.name: own.grader_failures for own in tasks}
         counted_length = new_tokens if config.loss_norm == "constant" else None
         why_idle = partial(why_no_gradient, max_new_tokens=new_tokens, tasks={own.name: own for own in tasks})
@@ -111,7 +126,9 @@ def assembled(
                 config.part(StepSettings),
                 Curriculum(drawing, mixture, config.rollouts, config.seed, estimator.weights_at, ease, kernel),
                 engine,
-                Collector(grouping, engine, task, prompts, params, config.seed, world, config.steps, on_failure),
+                Collector(
+                    grouping, engine, task, prompts, params, config.seed, world, config.steps, on_failure, recall
+                ),
                 estimator,
                 Learner(passes, loss, config.temperature, world, counted_length, reference),
                 optimiser,
@@ -119,6 +136,7 @@ def assembled(
                 Validation(evaluator, config.eval.every, run, start, tokenizer, engine, sampling, world, trackers),
                 Signals(world),
                 sampling,
+                store,
                 overlaps=bool(config.rollout_server) and not kernel,
             )
 

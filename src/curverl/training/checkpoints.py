@@ -16,9 +16,10 @@ from curverl.models.network import Network
 from curverl.models.settings import ModelSettings
 from curverl.models.sources import pinned
 from curverl.runs.run import STATE, Run
+from curverl.training import replay
 from curverl.training.settings import CheckpointSettings
 
-_NOT_THE_MODEL = shutil.ignore_patterns(FILES, STATE, "checksums.json")
+_NOT_THE_MODEL = shutil.ignore_patterns(FILES, replay.FILE, STATE, "checksums.json")
 
 
 class Checkpoints:
@@ -32,10 +33,11 @@ class Checkpoints:
         world: World,
         start: str,
         step: int,
+        store: replay.ReplayStore | None = None,
     ) -> None:
         """`start` is the model that the run began with, and `step` the checkpoint that it goes on from, or 0."""
         self.settings, self.run, self.optimiser, self.world, self.start = settings, run, optimiser, world, pinned(start)
-        self.tokenizer, self.trusted = network.tokenizer, model.trust_remote_code
+        self.tokenizer, self.trusted, self.store = network.tokenizer, model.trust_remote_code, store
         self.writer: AdapterWriter | ModelWriter | None = None
 
         def prepare() -> None:
@@ -57,6 +59,8 @@ class Checkpoints:
                 self.optimiser.save(partial)
                 if self.writer:
                     self.writer.save(partial)
+                if self.store is not None and self.world.is_main:
+                    self.store.save(partial)
 
         def seal() -> None:
             with files.writing(path):
@@ -70,8 +74,10 @@ class Checkpoints:
                 files.remove(partial)
 
     def restore(self, step: int) -> Row:
-        """The optimiser's state, and the rest as a result. The weights were loaded with the model."""
+        """The optimiser's state and the replay store, and the rest as a result. The weights came with the model."""
         self.optimiser.load(self.run.at("checkpoints", step))
+        if self.store is not None:
+            self.store.load(self.run.at("checkpoints", step))
         return self.run.checkpoint_state(step)
 
     def keep_model(self, step: int) -> None:

@@ -33,15 +33,18 @@ class Stopwatch:
         return self._phases | {"step_seconds": time.perf_counter() - self._start}
 
 
-def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: object) -> Row:
+def step_row(step: int, groups: Sequence[Group], preview: Preview, rollouts: int, **more: object) -> Row:
+    """Rewards are of each group's first `rollouts` fresh responses, since later ones are drawn where those failed."""
+    groups = [group.fresh for group in groups]
+    firsts = [Group(group.prompt, group.members[:rollouts], group.rewards[:rollouts]) for group in groups]
     members = [graded for group in groups for graded in group.members]
-    rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
+    rewards = [reward for group in firsts for reward in group.rewards if not math.isnan(reward)]
     tokens = sum(len(graded.rollout.tokens) for graded in members)
     row = {
         "step": step,
         "reward": sum(rewards) / len(rewards) if rewards else None,
         "groups": len(groups),
-        **summarise(preview, len(groups[0].members)),
+        **summarise(preview, rollouts),
         "rollouts": len(members),
         "peak_rows": max(graded.rollout.peak_rows for graded in members),
         "tokens": tokens,
@@ -50,10 +53,14 @@ def step_row(step: int, groups: Sequence[Group], preview: Preview, **more: objec
         "entropy": sum(graded.rollout.entropy_sum for graded in members) / tokens,
         "grader_timeouts": sum(graded.verdict.timed_out for graded in members),
         "grader_failures": sum(graded.verdict.failure is not None for graded in members),
-        **_by_name(groups),
+        **_by_name(firsts),
         **more,
     }
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+
+
+def replay_row(groups: Sequence[Group], stored: int) -> Row:
+    return {"replayed_groups": sum(bool(group.displaced) for group in groups) / len(groups), "replay_prompts": stored}
 
 
 def _by_name(groups: Sequence[Group]) -> dict[str, float]:
@@ -72,7 +79,7 @@ def _by_name(groups: Sequence[Group]) -> dict[str, float]:
 def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
     """The best and the worst response of a few groups, those with a gradient first."""
     rows = []
-    for group in sorted(groups, key=lambda group: not group.has_gradient)[:_KEPT_GROUPS]:
+    for group in sorted((group.fresh for group in groups), key=lambda group: not group.has_gradient)[:_KEPT_GROUPS]:
         order = np.argsort(np.nan_to_num(group.rewards, nan=-1), kind="stable")
         for place in order[-1], order[0]:
             reward = None if math.isnan(group.rewards[place]) else group.rewards[place]

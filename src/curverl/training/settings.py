@@ -73,6 +73,15 @@ class CurriculumSettings(Settings):
     """A number that orders the curriculum, lowest first. Default: remembered pass rates."""
 
 
+class ReplaySettings(Settings):
+    replay: bool = False
+    """When a group is all wrong, its prompt's latest success takes one place in it."""
+    replay_solutions: str | None = None
+    """With --replay, start from the worked solutions in this column, where the grader finds them right."""
+    replay_samples: Source | None = None
+    """With --replay, start from the right samples of this evaluation of the training data."""
+
+
 class EvalSection(EvalPlan):
     every: int | None = Field(None, ge=1)
     """Also evaluate at every multiple of this step."""
@@ -89,6 +98,7 @@ class TrainConfig(
     LoraSettings,
     LossSettings,
     OptimiserSettings,
+    ReplaySettings,
     CurriculumSettings,
     RuleSettings,
     SamplingSettings,
@@ -135,6 +145,10 @@ class TrainConfig(
             raise ValueError("--prompt-sampling and --curriculum-steps both choose the prompts; drop one")
         if self.difficulty_column and not self.curriculum_steps:
             raise ValueError("--difficulty-column orders a curriculum; add --curriculum-steps")
+        if (self.replay_solutions or self.replay_samples) and not self.replay:
+            raise ValueError("--replay-solutions and --replay-samples fill the store of --replay; add that flag")
+        if self.max_rollouts and self.max_rollouts < self.rollouts:
+            raise ValueError(f"--max-rollouts is below --rollouts; give {self.rollouts} or more")
         if self.eval.every and not self.evaluates:
             raise ValueError("--eval-every needs --eval-data")
         for name in self.rule_options.keys() & {"rule", "window"}:
@@ -146,6 +160,7 @@ def make_estimator(config: TrainConfig) -> Estimator:
     """Refuses a rule that cannot work on this run's groups."""
     estimator = Estimator(config.rule, config.window, **config.rule_options)
     estimator.check_rollouts(config.rollouts)
+    estimator.plan_rollouts(config.rollouts)
     return estimator
 
 

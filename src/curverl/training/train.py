@@ -57,7 +57,7 @@ def _train(config: TrainConfig, on_step: Callable[[Row], object] | None) -> Path
     if "," in config.data and all(Path(name.strip()).exists() for name in config.data.split(",")):
         raise UserError("--data takes one source here; put several in one folder, or mix them as a recipe's [[tasks]]")
     with ExitStack() as graders:
-        keep_rows = True if config.difficulty_column else None
+        keep_rows = True if config.difficulty_column or config.replay_solutions else None
         tasks = {
             own.name: DatasetTask.load(own, graders.enter_context(closing(make_grader(own))), keep_rows=keep_rows)
             for own in config.task_settings()

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from curverl.advantages.estimator import Estimator
-from curverl.advantages.rewards import Ints
+from curverl.advantages.rewards import Floats, Ints
 from curverl.errors import RankDied, Stopped, UserError
 from curverl.jsonl import Row
 from curverl.learner.learner import Learner
@@ -18,8 +18,9 @@ from curverl.progress import progress
 from curverl.rollouts.engine import RolloutEngine
 from curverl.rollouts.groups import Collector, Group
 from curverl.training.curriculum import Curriculum
-from curverl.training.metrics import Stopwatch, step_row
+from curverl.training.metrics import Stopwatch, replay_row, step_row
 from curverl.training.recorder import Recorder
+from curverl.training.replay import ReplayStore
 from curverl.training.settings import StepSettings
 from curverl.training.signals import Signals
 from curverl.training.validation import Validation
@@ -38,6 +39,7 @@ class Trainer:
     validation: Validation
     signals: Signals
     sampling: Callable[[], AbstractContextManager[None]]  # gives the memory to the engine
+    replay: ReplayStore | None = None
     overlaps: bool = False  # The engine samples on by itself, so finished groups can be learnt from meanwhile.
 
     def train(self, on_step: Callable[[Row], object] | None = None) -> None:
@@ -74,7 +76,7 @@ class Trainer:
         watch = Stopwatch()
         with watch.phase("sample"), self.sampling():
             drawn_B, groups = self.collect(step)
-        rewards_BN, shaping_BN = np.array([g.rewards for g in groups]), np.array([g.shaping for g in groups])
+        rewards_BN, shaping_BN = _padded([g.rewards for g in groups]), _padded([g.shaping for g in groups])
         shares_B = self.curriculum.shares(drawn_B)
         weighed = self.estimator.advance(rewards_BN, mask=~np.isnan(rewards_BN), shaping=shaping_BN, shares=shares_B)
         weighed = self.curriculum.advance(drawn_B, weighed)
@@ -83,7 +85,12 @@ class Trainer:
         with self.signals.held():
             with watch.phase("optimizer"):
                 update = self.optimiser.step(step)
-            row = step_row(step, groups, weighed, **gradient, **vars(update), **watch.read())
+            row = step_row(
+                step, groups, weighed, self.collector.settings.rollouts, **gradient, **vars(update), **watch.read()
+            )
+            if self.replay is not None:
+                self.replay.remember(drawn_B, groups)
+                row |= replay_row(groups, len(self.replay))
             self.recorder.record(row, groups, self.state_dict())
         self.recorder.check_health(groups)
         self.engine.load_weights(self.learner.network)
@@ -116,3 +123,9 @@ class Trainer:
         self.curriculum.load_state_dict(state["selector"])
         self.estimator.load_state_dict(state["selector"]["estimator"])
         self.learner.passes.loss_scale = state.get("loss_scale", self.learner.passes.loss_scale)
+
+
+def _padded(rows: list[list[float]]) -> Floats:
+    """With NaN, to the size of the largest group."""
+    size = max(map(len, rows))
+    return np.array([row + [np.nan] * (size - len(row)) for row in rows])
