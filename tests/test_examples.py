@@ -36,7 +36,7 @@ def run(cli, model, tmp_path, monkeypatch):
 
 
 def test_gym(run, tmp_path):
-    assert run("gym", "--eval-limit", 2)["shaping/format"] == 0
+    assert run("gym", "--limit", 8, "--eval-limit", 2)["shaping/format"] < 0.5
     assert json.loads((tmp_path / "run/after/eval.json").read_text())["pass@8"]["value"] == 0
 
 

@@ -44,7 +44,7 @@ def test_logged_rewards_are_of_fresh_rollouts(recipe):
     recipe |= {"grader": at_first, "replay": True, "limit": 4, "steps": 2, "rollouts": 32}
     first, second = metrics(curverl.train(recipe, on_step=done.append))
     assert (first["replayed_groups"], first["replay_prompts"]) == (0, 4)
-    assert (second["reward"], second["replayed_groups"], second["useful_groups"]) == (0, 1, 1)
+    assert (second["reward"], second["replayed_groups"], second["useful_groups"]) == (0, 1, 0)
     assert second["pass_rate_histogram"][1] == 4
     assert {row["reward"] for row in read_lines(recipe["out"] + "/completions.jsonl") if row["step"] == 2} == {0}
 

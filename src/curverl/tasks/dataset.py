@@ -181,13 +181,13 @@ def _warn_of_prose(dataset: Dataset, flags: str) -> None:
         )  # fmt: skip
 
 
+def essence(problem: Problem) -> str:
+    """What copies of a problem share: letter case, spacing and a sentence that asks for a box do not make it new."""
+    asks = "\\boxed" in problem.text or "step by step" in problem.text
+    return "".join(((asks and _ASKS_FOR_FORMAT.sub("", problem.text).strip()) or problem.text).casefold().split())
+
+
 def warn_of_overlap(training: Dataset, *evaluations: Dataset) -> None:
-    """Letter case, spacing and a sentence that asks for a box do not make a problem new."""
-
-    def essence(problem: Problem) -> str:
-        asks = "\\boxed" in problem.text or "step by step" in problem.text
-        return "".join(((asks and _ASKS_FOR_FORMAT.sub("", problem.text).strip()) or problem.text).casefold().split())
-
     trained = set(map(essence, training.problems if evaluations else ()))
     for evaluation in evaluations:
         if shared := sum(essence(problem) in trained for problem in evaluation.problems):

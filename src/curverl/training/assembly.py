@@ -10,6 +10,7 @@ from curverl.advantages.estimator import Estimator
 from curverl.distributed import World, init_world
 from curverl.errors import UserError
 from curverl.evaluation.evaluator import Evaluator
+from curverl.grading.registry import answer_format
 from curverl.learner.learner import Learner
 from curverl.learner.loss import ImportanceWeighted, Loss, PolicyGradient
 from curverl.learner.optimiser import Optimiser
@@ -32,7 +33,7 @@ from curverl.training import prompt_features, resume, seeding
 from curverl.training.checkpoints import Checkpoints
 from curverl.training.curriculum import Curriculum
 from curverl.training.memory import Memory
-from curverl.training.metrics import why_no_gradient
+from curverl.training.metrics import step_row, why_no_gradient
 from curverl.training.recorder import Recorder
 from curverl.training.replay import ReplayStore
 from curverl.training.settings import (
@@ -119,7 +120,8 @@ def assembled(
         sampling, recall = partial(memory.sampling, network, optimiser), None if store is None else store.recall
         on_failure = {own.name: own.grader_failures for own in tasks}
         counted_length = new_tokens if config.loss_norm == "constant" else None
-        why_idle = partial(why_no_gradient, max_new_tokens=new_tokens, tasks={own.name: own for own in tasks})
+        formats = {own.name: answer_format(own) for own in tasks}
+        why_idle = partial(why_no_gradient, max_new_tokens=new_tokens, formats=formats)
         names = config.tracker if world.is_main else ()
         with closing(Trackers(names, run.path, config.flat(), step + 1, run_id)) as trackers:
             yield Trainer(
@@ -132,6 +134,7 @@ def assembled(
                 estimator,
                 Learner(passes, loss, config.temperature, world, counted_length, reference),
                 optimiser,
+                partial(step_row, rollouts=config.rollouts, formats=formats),
                 Recorder(checkpoints, trackers, step, config.steps, why_idle),
                 Validation(evaluator, config.eval.every, run, start, tokenizer, engine, sampling, world, trackers),
                 Signals(world),

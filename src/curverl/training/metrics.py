@@ -10,10 +10,11 @@ import numpy as np
 
 from curverl.advantages.estimator import Preview
 from curverl.advantages.summary import summarise
-from curverl.grading.registry import answer_format
+from curverl.grading.formats import AnswerFormat
 from curverl.jsonl import Row
 from curverl.rollouts.groups import Group
-from curverl.tasks.settings import TaskSettings
+
+Formats = Mapping[str, AnswerFormat | None]  # by the name of the task
 
 _KEPT_GROUPS = 2
 
@@ -33,18 +34,23 @@ class Stopwatch:
         return self._phases | {"step_seconds": time.perf_counter() - self._start}
 
 
-def step_row(step: int, groups: Sequence[Group], preview: Preview, rollouts: int, **more: object) -> Row:
+def step_row(
+    step: int, groups: Sequence[Group], preview: Preview, rollouts: int, formats: Formats, **more: object
+) -> Row:
     """Rewards are of each group's first `rollouts` fresh responses, since later ones are drawn where those failed."""
     groups = [group.fresh for group in groups]
     firsts = [Group(group.prompt, group.members[:rollouts], group.rewards[:rollouts]) for group in groups]
     members = [graded for group in groups for graded in group.members]
     rewards = [reward for group in firsts for reward in group.rewards if not math.isnan(reward)]
     tokens = sum(len(graded.rollout.tokens) for graded in members)
+    missing = [is_missing for _, is_missing in _answers_missing(firsts, formats)]
     row = {
         "step": step,
         "reward": sum(rewards) / len(rewards) if rewards else None,
         "groups": len(groups),
         **summarise(preview, rollouts),
+        "useful_groups": sum(group.has_gradient for group in groups) / max(int((preview.sizes > 0).sum()), 1),
+        "unanswered": sum(missing) / len(missing) if missing else None,
         "rollouts": len(members),
         "peak_rows": max(graded.rollout.peak_rows for graded in members),
         "tokens": tokens,
@@ -57,6 +63,16 @@ def step_row(step: int, groups: Sequence[Group], preview: Preview, rollouts: int
         **more,
     }
     return {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()}
+
+
+def _answers_missing(groups: Sequence[Group], formats: Formats) -> list[tuple[AnswerFormat, bool]]:
+    """For each response that was asked for a format."""
+    return [
+        (form, form.extract(member.completion, group.prompt.opens_thought) is None)
+        for group in groups
+        if (form := formats[group.prompt.problem.task])
+        for member in group.members
+    ]
 
 
 def replay_row(groups: Sequence[Group], stored: int) -> Row:
@@ -87,14 +103,12 @@ def kept_completions(step: int, groups: Sequence[Group]) -> list[Row]:
     return rows
 
 
-def why_no_gradient(groups: Sequence[Group], max_new_tokens: int, tasks: Mapping[str, TaskSettings]) -> str:
+def why_no_gradient(groups: Sequence[Group], max_new_tokens: int, formats: Formats) -> str:
     """The likeliest cause, and what to change."""
     members = [graded for group in groups for graded in group.members]
     rewards = [reward for group in groups for reward in group.rewards if not math.isnan(reward)]
     truncated = np.mean([graded.rollout.truncated for graded in members])
-    forms = {name: answer_format(task) for name, task in tasks.items()}
-    asked = [(forms[g.prompt.problem.task], m.completion, g.prompt.opens_thought) for g in groups for m in g.members]
-    unmarked = [form.marker for form, text, opened in asked if form and form.extract(text, opened) is None]
+    unmarked = [form.marker for form, is_missing in _answers_missing(groups, formats) if is_missing]
     if any(
         m.verdict.reward is None and math.isnan(r) for g in groups for m, r in zip(g.members, g.rewards, strict=True)
     ):

@@ -19,6 +19,8 @@ class RunSettings(Settings):
     """The problems: a file, a folder, a hub name, a short name or gym:NAME. A recipe may mix [[tasks]]."""
     out: Source
     """The run folder. The same command again resumes it."""
+    holdout: int | None = Field(None, ge=1)
+    """Set aside this many of the problems, and evaluate on them."""
     temperature: float = Field(1.0, gt=0)
     """Of sampling and of the log-probabilities."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -112,7 +114,7 @@ class TrainConfig(
 
     @property
     def evaluates(self) -> bool:
-        return bool(self.eval.data) or any("eval_data" in table for table in self.tasks)
+        return bool(self.eval.data or self.holdout) or any("eval_data" in table for table in self.tasks)
 
     @field_validator("rule")
     @classmethod
@@ -141,6 +143,8 @@ class TrainConfig(
                 if self.tasks
                 else "--data is required, as a flag or as `data` or [[tasks]] in the recipe"
             )
+        if self.holdout and self.tasks:
+            raise ValueError("--holdout splits --data; give each of the [[tasks]] its `eval_data` instead")
         if self.prompt_sampling and self.curriculum_steps:
             raise ValueError("--prompt-sampling and --curriculum-steps both choose the prompts; drop one")
         if self.difficulty_column and not self.curriculum_steps:
@@ -149,8 +153,10 @@ class TrainConfig(
             raise ValueError("--replay-solutions and --replay-samples fill the store of --replay; add that flag")
         if self.max_rollouts and self.max_rollouts < self.rollouts:
             raise ValueError(f"--max-rollouts is below --rollouts; give {self.rollouts} or more")
+        if self.holdout and self.eval.limit and not self.eval.data:
+            raise ValueError("--holdout already says how many problems are evaluated; drop --eval-limit")
         if self.eval.every and not self.evaluates:
-            raise ValueError("--eval-every needs --eval-data")
+            raise ValueError("--eval-every needs --eval-data or --holdout")
         for name in self.rule_options.keys() & {"rule", "window"}:
             raise ValueError(f"{name} is not among --rule-options; use --{name}")
         return self
@@ -176,5 +182,7 @@ def eval_config(config: TrainConfig) -> EvalConfig:
     own = config.eval.model_dump(exclude={"every"}, exclude_none=True)
     keys = {*TaskSettings.model_fields} - {"split", "limit", "shaping", "grader_failures"}
     tasks = [task.model_dump(include=keys, exclude_none=True) for task in config.task_settings() if task.eval_data]
+    if config.holdout and not config.eval.data:  # It is not read, but stands for the task that is asked and graded.
+        own["data"] = [f"{config.out}/holdout.jsonl"]
     raw_gold = config.raw_gold or config.eval.raw_gold
     return EvalConfig.load(config.model_dump(include=shared) | own, raw_gold=raw_gold, tasks=tasks)

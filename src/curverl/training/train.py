@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +14,7 @@ from curverl.jsonl import Row
 from curverl.models.settings import located
 from curverl.objects import Objects
 from curverl.runs.run import Run
-from curverl.tasks import dataset
+from curverl.tasks import dataset, holdout
 from curverl.tasks.dataset_task import DatasetTask
 from curverl.tasks.mixture import Mixture
 from curverl.training.settings import TrainConfig, eval_config, make_estimator
@@ -57,7 +58,7 @@ def _train(config: TrainConfig, on_step: Callable[[Row], object] | None) -> Path
     if "," in config.data and all(Path(name.strip()).exists() for name in config.data.split(",")):
         raise UserError("--data takes one source here; put several in one folder, or mix them as a recipe's [[tasks]]")
     with ExitStack() as graders:
-        keep_rows = True if config.difficulty_column or config.replay_solutions else None
+        keep_rows = True if config.difficulty_column or config.replay_solutions or config.holdout else None
         tasks = {
             own.name: DatasetTask.load(own, graders.enter_context(closing(make_grader(own))), keep_rows=keep_rows)
             for own in config.task_settings()
@@ -73,10 +74,24 @@ def _train(config: TrainConfig, on_step: Callable[[Row], object] | None) -> Path
         from curverl.report.page import write_report
         from curverl.training.assembly import assembled
 
-        benchmarks = load_benchmarks(eval_config(config), graders, "--eval-")
+        benchmarks = load_benchmarks(eval_config(config.model_copy(update={"holdout": None})), graders, "--eval-")
+        if config.holdout:
+            if holdout.NAME in benchmarks:
+                raise UserError(f"--holdout and a file of --eval-data are both named {holdout.NAME!r}; rename the file")
+            tasks[""], benchmarks[holdout.NAME] = _split(tasks[""], config.holdout, graders)
         for task in tasks.values():
             dataset.warn_of_overlap(task.dataset, *(benchmark.dataset for benchmark in benchmarks.values()))
         with assembled(config, Mixture(tasks) if config.tasks else tasks[""], estimator, benchmarks) as trainer:
+            world = trainer.learner.world
+            if config.holdout:
+                world.on_main(lambda: holdout.write_rows(benchmarks[holdout.NAME].dataset, run.path / "holdout.jsonl"))
             trainer.train(on_step)
-            trainer.learner.world.on_main(lambda: write_report([run.path], run.path / "report.html"))
+            world.on_main(lambda: write_report([run.path], run.path / "report.html"))
     return run.path
+
+
+def _split(task: DatasetTask, count: int, graders: ExitStack) -> tuple[DatasetTask, DatasetTask]:
+    """To train on, and to evaluate on, which is never shaped."""
+    rest, aside = holdout.hold_out(task.dataset, count)
+    plain = task.settings.model_copy(update={"shaping": ()})
+    return replace(task, dataset=rest), DatasetTask(aside, plain, graders.enter_context(closing(make_grader(plain))))

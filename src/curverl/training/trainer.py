@@ -18,7 +18,7 @@ from curverl.progress import progress
 from curverl.rollouts.engine import RolloutEngine
 from curverl.rollouts.groups import Collector, Group
 from curverl.training.curriculum import Curriculum
-from curverl.training.metrics import Stopwatch, replay_row, step_row
+from curverl.training.metrics import Stopwatch, replay_row
 from curverl.training.recorder import Recorder
 from curverl.training.replay import ReplayStore
 from curverl.training.settings import StepSettings
@@ -35,6 +35,7 @@ class Trainer:
     estimator: Estimator
     learner: Learner
     optimiser: Optimiser
+    measure: Callable[..., Row]  # a step's metrics
     recorder: Recorder
     validation: Validation
     signals: Signals
@@ -85,9 +86,7 @@ class Trainer:
         with self.signals.held():
             with watch.phase("optimizer"):
                 update = self.optimiser.step(step)
-            row = step_row(
-                step, groups, weighed, self.collector.settings.rollouts, **gradient, **vars(update), **watch.read()
-            )
+            row = self.measure(step, groups, weighed, **gradient, **vars(update), **watch.read())
             if self.replay is not None:
                 self.replay.remember(drawn_B, groups)
                 row |= replay_row(groups, len(self.replay))
@@ -103,7 +102,7 @@ class Trainer:
         for _ in range(settings.refill_cap if settings.refill else 1):
             drawn += self.curriculum.draw(settings.prompts).tolist()
             groups += self.collector.collect(step, drawn[len(groups) :], len(groups), on_group)
-            if sum(group.has_gradient for group in groups) >= settings.prompts:
+            if sum(group.fresh.has_gradient for group in groups) >= settings.prompts:
                 break
         self.collector.report_failures(groups)
         return np.array(drawn), groups
