@@ -1,8 +1,11 @@
 """data."""
 
 import json
+from collections import Counter
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field
 
@@ -10,6 +13,8 @@ from curverl.cli import printing
 from curverl.cli.flags import Parser
 from curverl.cli.printing import say
 from curverl.errors import UserError
+from curverl.evaluation.rates import RateRange, measured, pass_rates
+from curverl.evaluation.results import Results
 from curverl.grading.registry import make_grader
 from curverl.grading.settings import GraderSettings
 from curverl.settings import read_recipe
@@ -17,6 +22,7 @@ from curverl.tasks.dataset_task import DatasetTask
 from curverl.tasks.export import write_verl
 from curverl.tasks.settings import ColumnSettings, MixtureSettings, PromptSettings
 from curverl.tasks.tokenizing import fit_prompts
+from curverl.tasks.writing import check_target, write_rows
 
 _SHOWN_CHARACTERS = 4000
 
@@ -31,24 +37,45 @@ class _DataFlags(MixtureSettings, GraderSettings, PromptSettings, ColumnSettings
     """Allow a model that brings its own Python code to run it."""
 
 
+class _Choice(NamedTuple):
+    """Which problems to keep, and where they go."""
+
+    json: bool
+    to: Path | None
+    to_verl: Path | None
+    rates: Path | None
+    keep: RateRange | None
+
+
 def data(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("source", metavar="DATA", help="A file, a folder, a hub name, a short name or a recipe.")
     parser.add_argument("--json", action="store_true", help="Print one problem a line.")
     parser.add_argument("--to-verl", type=Path, metavar="OUT.parquet", help="Write the problems in verl's layout.")
+    parser.add_argument("--rates", type=Path, metavar="EVAL", help="An evaluation of these problems, or its samples.")
+    parser.add_argument("--keep", metavar="LOW:HIGH", help="Keep those with a pass rate in this range, ends included.")
+    parser.add_argument("--to", type=Path, metavar="FILE", help="Write the problems kept, with all their columns.")
     parser.add_settings(_DataFlags, leave_out={"stop", "data"})
     values = parser.parse(arguments)
-    source, as_json, to_verl = values.pop("source"), values.pop("json"), values.pop("to_verl")
+    values["keep"] = None if values["keep"] is None else RateRange.of(values["keep"])
+    source, choice = values.pop("source"), _Choice(*map(values.pop, _Choice._fields))
+    if choice.keep and not choice.rates:
+        raise UserError("--keep needs pass rates; give --rates the folder that `curverl eval` wrote for this data")
     recipe = read_recipe(Path(source)) if source.endswith(".toml") else {"data": source}
     flags = _DataFlags.load({key: value for key, value in recipe.items() if key in _DataFlags.model_fields}, **values)
-    if not (tasks := flags.task_settings()) or (to_verl and len(tasks) > 1):
-        raise UserError(f"{source} must name {'one task, for --to-verl' if tasks else 'data or [[tasks]]'}")
+    writes = "--to" if choice.to else choice.to_verl and "--to-verl"
+    if not (tasks := flags.task_settings()) or (writes and len(tasks) > 1):
+        raise UserError(f"{source} must name {f'one task, for {writes}' if tasks else 'data or [[tasks]]'}")
+    if choice.to:
+        check_target(choice.to, choice.to_verl)
+    results = measured(choice.rates, tasks[0]) if choice.rates else None
     for settings in tasks:
         with closing(make_grader(settings)) as grader:
-            _show(DatasetTask.load(settings, grader, keep_rows=bool(to_verl)), flags, as_json, to_verl)
+            _show(DatasetTask.load(settings, grader, keep_rows=bool(writes or results)), flags, choice, results)
 
 
-def _show(task: DatasetTask, flags: _DataFlags, as_json: bool, to_verl: Path | None) -> None:
+def _show(task: DatasetTask, flags: _DataFlags, choice: _Choice, results: Results | None) -> None:
     loaded, name, tokenizer = task.dataset, task.settings.name, None
+    rates = pass_rates(loaded, results, str(choice.rates)) if results else {}
     skipped = loaded.skipped_lines()
     if flags.model:
         from curverl.models.loading import load_tokenizer
@@ -57,11 +84,16 @@ def _show(task: DatasetTask, flags: _DataFlags, as_json: bool, to_verl: Path | N
         prompts, _ = fit_prompts(task, tokenizer, context, flags.max_prompt_tokens, None)
         skipped += [f"{dropped} with an over-long prompt"] if (dropped := len(loaded.problems) - len(prompts)) else []
         loaded.problems[:] = [prompt.problem for prompt in prompts]
-    if to_verl:
-        write_verl(task, to_verl)
-    if as_json:
+    if choice.keep:
+        skipped += _keep(task, rates, choice.keep)
+    if choice.to:
+        write_rows([problem.row or {} for problem in loaded.problems], choice.to)
+    if choice.to_verl:
+        write_verl(task, choice.to_verl)
+    if choice.json:
         for problem in loaded.problems:
             row = {"problem_id": problem.id, "problem": problem.text, "gold": problem.gold}
+            row |= {"pass_rate": float(rates[problem.id]) if problem.id in rates else None} if rates else {}
             say(json.dumps(({"task": name} if name else {}) | row, default=str))
         return
     facts = [["Task", name]] if name else []
@@ -74,8 +106,24 @@ def _show(task: DatasetTask, flags: _DataFlags, as_json: bool, to_verl: Path | N
         ["Distinct", str(len({problem.text for problem in loaded.problems}))],
         ["Skipped", "; ".join(skipped) or "none"],
     ]
-    printing.table(facts + ([["Written to", str(to_verl)]] if to_verl else []), 2)
+    facts += [["Pass rates", _spectrum(rates)]] if rates else []
+    printing.table(facts + [["Written to", str(path)] for path in (choice.to, choice.to_verl) if path], 2)
     question = task.ask(first := loaded.problems[0], tokenizer)
     say(f"\nThe first prompt{'' if tokenizer else ', before any chat template (--model adds it)'}:")
     gold = "It has no gold." if first.gold is None else f"Its gold: {first.gold}"
     say(f"{(question.text + question.response_prefix)[:_SHOWN_CHARACTERS]}\n{gold}" + "\n" * bool(name))
+
+
+def _keep(task: DatasetTask, rates: dict[int, Fraction], keep: RateRange) -> list[str]:
+    """Drop the problems out of range. Returns what to say of them."""
+    problems = task.dataset.problems
+    reasons = [keep.why_not(rates.get(problem.id)) for problem in problems]
+    if all(reasons):
+        raise UserError(f"no problem of {task.source} has a pass rate in range ({_spectrum(rates)}); widen --keep")
+    problems[:] = [problem for problem, reason in zip(problems, reasons, strict=True) if not reason]
+    return [f"{count} with {reason}" for reason, count in sorted(Counter(reasons).items()) if reason]
+
+
+def _spectrum(rates: dict[int, Fraction]) -> str:
+    never, always = (sum(rate == end for rate in rates.values()) for end in (0, 1))
+    return f"{never} never solved, {len(rates) - never - always} sometimes, {always} always"

@@ -17,6 +17,7 @@ _COMMANDS = {
     "plan": ("plan:plan", "Show the memory that training would take, here or on another card."),
     "eval": ("scores:evaluate", "Sample a model on benchmarks, and score it."),
     "score": ("scores:score", "Score files of samples from any source."),
+    "diff": ("diff:diff", "Test the difference of two evaluations, and list the problems won and lost."),
     "compare": ("training:compare", "Train several rules on paired seeds, and test their differences."),
     "report": ("scores:report", "Write one HTML page about runs and evaluations."),
     "data": ("data:data", "Show what a data set would be trained as."),

@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from curverl.errors import UserError, excerpt
+from curverl.errors import UserError, excerpt, suggest
+from curverl.evaluation.foreign import HARNESS, translated
 from curverl.evaluation.settings import SampleColumns
 from curverl.grading.grader import MAX_COMPLETION_CHARACTERS
 from curverl.jsonl import Row
@@ -22,6 +23,7 @@ _USUAL = {
     "gold": ("gold", "gt", "ground_truth", "gold_answer", "reward_model.ground_truth", "target", "answer"),
     "completion": tuple(word + s for word in ("completion", "response", "generation", "output") for s in ("", "s")),
 }
+ID_COLUMNS = tuple(name for name in _USUAL["id"] if name.endswith(("id", "idx")))
 # Beside a list of completions, these hold a value for each.
 _OF_A_SAMPLE = ("sample", "reward", "truncated", "timed_out", "failure")
 
@@ -35,35 +37,48 @@ class Sample(NamedTuple):
     completion: str
     row: Row  # its line
     data_row: Row | None = None  # the problem's, where that is another
+    tool: str | None = None  # the other program that wrote it
 
     def says(self, key: str) -> bool:
         return str(self.row.get(key)).lower() in ("true", "1")
 
 
 def read_samples(
-    files: Sequence[Path], columns: SampleColumns | None = None, needs_gold: bool = True
+    files: Sequence[Path],
+    columns: SampleColumns | None = None,
+    needs_gold: bool = True,
+    reward_column: str | None = None,
 ) -> Iterator[Sample]:
-    """A row holds one completion or a list of them. Its benchmark is its `benchmark`, or else its file's name."""
+    """A row holds one completion or a list of them. Its benchmark is its `benchmark`, or else its file's name.
+
+    `reward_column` is None unless stored rewards count, and empty where they stand in their usual place.
+    """
     columns = columns or SampleColumns()
     wanted = {what: (given,) if (given := getattr(columns, f"{what}_column")) else _USUAL[what] for what in _USUAL}
     for file in files:
         chosen: dict[str, str | None] = {}
         is_ours = EvalFolder(file.parent).kind == "evaluation"
-        for number, (place, row) in enumerate(read_file(file, partial(_is_header, wanted), growing=True)):
+        tool, rows = translated(read_file(file, partial(_is_header, wanted), growing=True), file, reward_column)
+        for number, (place, row) in enumerate(rows):
             where = f"{file}, {place}"
             if is_ours:
                 row = formats.migrated("evaluation", "samples", row)
             elif not all(map(_is_plain, row)):
                 row = row | {column_key(key): value for key, value in row.items()}
+            if reward_column and tool != HARNESS:
+                if reward_column not in row and lookup(row, reward_column) is None:
+                    raise UserError(f"{where}: no {reward_column!r} for --reward-column; {suggest(reward_column, row)}")
+                row = row | {"reward": lookup(row, reward_column)}
+            data_row = row | row["doc"] if tool == HARNESS and isinstance(row.get("doc"), dict) else None
             chosen = chosen or _choose(row, wanted, where, needs_gold)
             cells = {
                 what: _cell(row, name, where) if name else {"id": number}.get(what) for what, name in chosen.items()
             }
             if not isinstance(cells["id"], str | int | float) or cells["id"] == "":
                 raise UserError(f"{where}: {chosen['id']} must be text or a number, not {excerpt(cells['id'])}")
-            problem = str(row.get("benchmark") or file.stem), _identity(cells["id"]), cells["gold"]
+            problem = str(row.get("benchmark") or file.stem), identity(cells["id"]), cells["gold"]
             for completion, own in _unpacked(cells["completion"], row, where):
-                yield Sample(file, where, *problem, _checked(completion, where), own)
+                yield Sample(file, where, *problem, _checked(completion, where), own, data_row, tool)
 
 
 @lru_cache(1024)
@@ -85,7 +100,7 @@ def _choose(row: Row, wanted: dict[str, tuple[str, ...]], where: str, needs_gold
     chosen = {what: first(names) for what, names in wanted.items()}
     needed = set(wanted) - (set() if needs_gold or wanted["gold"] is not _USUAL["gold"] else {"gold"})
     if wanted["id"] is _USUAL["id"] and isinstance(lookup(row, chosen["completion"] or ""), list):
-        chosen["id"] = first([name for name in wanted["id"] if name.endswith(("id", "idx"))])
+        chosen["id"] = first(ID_COLUMNS)
         needed.remove("id")
     elif isinstance(lookup(row, chosen["id"] or ""), list):  # a chat
         chosen["id"] = first([name for name in wanted["id"] if not isinstance(lookup(row, name), list)])
@@ -106,7 +121,7 @@ def _cell(row: Row, name: str, where: str) -> Any:
     return value
 
 
-def _identity(value: str | float) -> str:
+def identity(value: object) -> str:
     """A table with gaps turns the id 7 into 7.0."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 

@@ -1,4 +1,4 @@
-"""`curverl score`."""
+"""Finding samples, and grading each benchmark's as its settings say."""
 
 import logging
 from collections import defaultdict
@@ -15,16 +15,18 @@ from curverl.evaluation.tallies import Scorer
 from curverl.grading.registry import GRADERS, make_grader
 from curverl.jsonl import Row
 from curverl.runs.eval_folder import SAMPLE_KEYS, EvalFolder
-from curverl.stats.scores import Tally, summarise
+from curverl.stats.scores import Tally
 
 log = logging.getLogger(__name__)
 
 _OUR_KEYS = {"benchmark", "tokens"}
 
 
-def score(paths: Sequence[Path], settings: ScoreSettings) -> Row:
-    """The figures of these files of samples, as `eval.json` holds them. A folder stands for its samples."""
-    found = [file for path in paths for file in (EvalFolder(path).samples_files() if path.is_dir() else [path])]
+def samples_in(
+    paths: Sequence[Path], settings: ScoreSettings, reward_column: str | None = None
+) -> tuple[list[EvalFolder], Iterator[Sample]]:
+    """The evaluation folders among these files and folders, and all their samples, which must be one model's."""
+    found = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
     files = list({file.resolve(): file for file in found}.values())
     folders = [f for f in dict.fromkeys(EvalFolder(file.parent) for file in files) if f.kind == "evaluation"]
     for folder in folders:
@@ -33,13 +35,17 @@ def score(paths: Sequence[Path], settings: ScoreSettings) -> Row:
     if len({folder.manifest()["fingerprints"].get("model") for folder in folders} - {None}) > 1:
         log.warning("These evaluations are of different models, so their mean is that of no model")
     kind = GRADERS.get(settings.grader)
-    samples = read_samples(
-        files, settings, needs_gold=not settings.stored_rewards and bool(kind and kind.gold != "none")
-    )
-    tallies, _ = tally(_once_each(samples), settings_by_benchmark(folders, settings))
-    if not tallies:
-        raise UserError(f"{paths[0]} holds no samples; each line needs problem_id, gold and completion")
-    return summarise(tallies, settings.k, settings.majority)
+    needs_gold = not settings.stored_rewards and bool(kind and kind.gold != "none")
+    samples = read_samples(files, settings, needs_gold, (reward_column or "") if settings.stored_rewards else None)
+    return folders, _once_each(_of_one_step(samples))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    if files := EvalFolder(folder).samples_files():
+        return files
+    inside = sorted({file.parent for file in folder.glob("*/samples*.jsonl")}) or sorted(folder.glob("*.jsonl"))
+    fix = f"name one of {', '.join(map(str, inside[:10]))}" if inside else "name an evaluation or a file of samples"
+    raise UserError(f"{folder} holds no samples of its own; {fix}")
 
 
 def settings_by_benchmark(folders: Sequence[EvalFolder], given: ScoreSettings) -> Callable[[str], ScoreSettings]:
@@ -95,6 +101,19 @@ def tally(samples: Iterable[Sample], settings_of: Callable[[str], ScoreSettings]
             scorer.add(sample)
         tallies = {name: own for scorer in scorers.values() for name, own in scorer.finish().items()}
     return dict(sorted(tallies.items())), sum(scorer.failures.total() for scorer in scorers.values())
+
+
+def _of_one_step(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """Each of verl's steps is another model."""
+    first = None
+    for sample in samples:
+        first = first or (sample if sample.tool == "verl" else None)
+        if first and sample.tool == "verl" and sample.row.get("step") != first.row.get("step"):
+            raise UserError(
+                f"{sample.where} is of step {sample.row.get('step')}, and {first.where} of step "
+                f"{first.row.get('step')}; score each step's file apart, or compare two with `curverl diff`"
+            )
+        yield sample
 
 
 def _once_each(samples: Iterable[Sample]) -> Iterator[Sample]:

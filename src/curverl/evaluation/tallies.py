@@ -49,10 +49,12 @@ class Scorer:
         self.asked: dict[bytes, Future[Verdict]] = {}
         self.samples = self.timeouts = self.ungraded = 0
         self.failures = Counter[str]()
+        self.tool: str | None = None
 
     def add(self, sample: Sample) -> None:
         problem, answer = self._problem(sample), self.votes.answer(sample)
         self.samples += 1
+        self.tool = sample.tool
         if self.grader is None:
             self._count(problem, answer, 1, _stored(sample))
         elif isinstance(self.grader, MathGrader):  # It needs the answer alone, so each distinct one is graded once.
@@ -161,9 +163,12 @@ class Scorer:
             )
         missing, form = sum(problem.counts[""] for problem in self.problems.values()), self.votes.form
         if form and form.marker and 2 * missing > self.samples:
+            hints = "; --grader math-verify needs no box" * (form == BOXED)
+            hints += f"; --stored-rewards keeps the verdicts of {self.tool}" * bool(self.tool)
+            fate, hints = ("do not vote", "") if self.tool and not self.grader else ("count as wrong", hints)
             log.warning(
-                "%d of the %d samples have no answer in %s, and count as wrong. Check --answer-format%s",
-                missing, self.samples, form.marker, "; --grader math-verify needs no box" * (form == BOXED),
+                "%d of the %d samples have no answer in %s, and %s. Check --answer-format%s",
+                missing, self.samples, form.marker, fate, hints,
             )  # fmt: skip
         for name, values in self.shaping.items():
             log.info("shaping/%s: mean %.4g, which no score counts", name, sum(values) / max(len(values), 1))
@@ -177,4 +182,6 @@ def _stored(sample: Sample) -> Verdict:
     with suppress(TypeError, ValueError, OverflowError):
         if (unit := unit_reward(float(reward))) is not None:
             return Verdict(unit, sample.says("timed_out"), sample.row.get("failure") or None, shaping)
-    raise UserError(f"{sample.where}: --stored-rewards needs a reward in [0, 1], not {excerpt(reward)}")
+    raise UserError(
+        f"{sample.where}: --stored-rewards needs a reward in [0, 1], not {excerpt(reward)}; choose with --reward-column"
+    )

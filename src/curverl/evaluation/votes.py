@@ -23,6 +23,8 @@ class Votes:
 
     def answer(self, sample: Sample) -> str:
         """Empty for none. With no format, it is the last box or else the whole text."""
+        if sample.tool and "vote" in sample.row:  # what the tool's own verdict was on
+            return f"\\text{{{sample.row['vote']}}}"
         opened = sample.says("thought_opened")
         if self.form:
             answer = self.form.extract(sample.completion, opened) or ""

@@ -1,4 +1,4 @@
-"""The unbiased estimate of pass@k."""
+"""Unbiased estimates of what k samples hold."""
 
 from functools import lru_cache
 from numbers import Integral
@@ -15,6 +15,11 @@ def pass_at_k(n: int, c: int, k: int) -> float:
     if k > n:
         raise UserError(f"pass@{k} cannot be estimated from {n} samples; draw at least {k}")
     return _pass_at_k(int(n), int(c), int(k))
+
+
+def mixed_at_k(n: int, c: int, k: int) -> float:
+    """The chance that k of n samples, c of them correct, hold a correct one and a wrong one."""
+    return max(pass_at_k(n, c, k) + pass_at_k(n, n - c, k) - 1, 0.0)
 
 
 @lru_cache(1 << 16)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from curverl.errors import UserError, excerpt
 from curverl.jsonl import Row
-from curverl.stats.intervals import mean_of_benchmarks
+from curverl.stats.intervals import Figure, mean_of_benchmarks
 from curverl.stats.majority import majority_at_k
-from curverl.stats.passk import pass_at_k
+from curverl.stats.passk import mixed_at_k, pass_at_k
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,20 @@ def doublings(n: int) -> list[int]:
     return sorted({1 << power for power in range(n.bit_length())} | {n})
 
 
+def figure_names(n: int, ks: Sequence[int] = (), majority: Sequence[int] = ()) -> list[str]:
+    """The figures to give where each problem has n samples or more."""
+    passes = [f"pass@{k}" for k in sorted({1, *ks} if ks else doublings(n))]
+    return [*passes, *(f"majority@{k}" for k in sorted({n, *majority})), *SPECTRUM]
+
+
+def useful_groups(benchmarks: Sequence[Sequence[Tally]], rollouts: int) -> Figure:
+    """The share of groups of this size that would hold both a right and a wrong response."""
+    return mean_of_benchmarks([[mixed_at_k(t.samples, t.correct, rollouts) for t in own] for own in benchmarks])
+
+
 def summarise(benchmarks: Benchmarks, ks: Sequence[int] = (), majority: Sequence[int] = ()) -> Row:
     """What `eval.json` holds."""
-    n = fewest_samples(benchmarks)
-    figures = [f"pass@{k}" for k in sorted({1, *ks} if ks else doublings(n))]
-    figures += [*(f"majority@{k}" for k in sorted({n, *majority})), *SPECTRUM]
+    figures = figure_names(fewest_samples(benchmarks), ks, majority)
     values = {
         name: {figure: per_problem(figure, tallies) for figure in figures} for name, tallies in benchmarks.items()
     }
