@@ -102,6 +102,12 @@ def test_only_an_agents_last_turn_is_a_sample_and_padding_is_none(score):
     assert (result["pass@1"], result["pass@2"], "pass@3" in result) == (0.5, 1, False)
 
 
+def test_copies_of_a_prompt_are_told_apart_by_uid(score):
+    rows = verl([["1", "1"], ["7", "7"]], input="What does the image show?")
+    assert "choose --id-column" in score(rows, *EXACT)
+    assert score(rows, *EXACT, "--id-column", "uid")["pass@2"] == 0.5
+
+
 def test_a_thought_that_the_prompt_opens_must_be_closed(score):
     assert score(verl([["1", "7</think>1"]], input="0+1?<think>\n"), *EXACT)["pass@1"] == 0.5
 

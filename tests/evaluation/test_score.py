@@ -60,6 +60,7 @@ def test_benchmarks_count_equally(score):
         ([*ROWS[:2], {"problem_id": 1, "gold": "1/2"}], [], "line 3: no 'completion'"),
         (samples(1, "", "1"), [], "line 1: the gold is empty"),
         (samples(1, "1", None), [], "line 1: completion must be text"),
+        (ROWS + samples("Total", 9, ""), [], "line 19 looks like a spreadsheet's total"),
         ([], [], "no samples"),
         (ROWS, ["--k", "0"], "--k"),
     ],

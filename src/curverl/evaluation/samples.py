@@ -76,6 +76,8 @@ def read_samples(
             }
             if not isinstance(cells["id"], str | int | float) or cells["id"] == "":
                 raise UserError(f"{where}: {chosen['id']} must be text or a number, not {excerpt(cells['id'])}")
+            if cells["completion"] == "" and column_key(cells["id"]) in ("total", "totals", "grand_total", "sum"):
+                raise UserError(f"{where} looks like a spreadsheet's total, and would count as a problem; remove it")
             problem = str(row.get("benchmark") or file.stem), identity(cells["id"]), cells["gold"]
             for completion, own in _unpacked(cells["completion"], row, where):
                 yield Sample(file, where, *problem, _checked(completion, where), own, data_row, tool)
