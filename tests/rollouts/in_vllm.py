@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -15,11 +16,12 @@ import curverl
 from curverl.errors import Stopped, UserError
 from curverl.rollouts.server import weights as pushing
 from curverl.runs.run import Run
-from tests.helpers import ALPHABET, GRADERS, metrics, read_lines, wait_for, weights
+from tests.helpers import ALPHABET, GRADERS, metrics, read_lines, weights
 from tests.support import tiny
 from tests.support.assembling import trainer_for
 
 URL = "http://127.0.0.1:8000"
+_MISSED = "model.layers.1.self_attn.o_proj.weight"
 _VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -51,7 +53,9 @@ def vllm(model):
             server.wait()
 
     try:
-        wait_for(is_up, server)
+        while not is_up():
+            assert server.poll() is None
+            time.sleep(0.5)
         yield kill
     finally:
         kill()
@@ -78,9 +82,9 @@ def main(folder):
     with vllm(model) as kill:
         check(curverl.train(recipe, out=folder / "lora", lora_rank=4, lr=1e-2), "LoRA")
         tensors = pushing._tensors
-        headless = patch.object(pushing, "_tensors", lambda network, dtype, _: tensors(network, dtype, False))
-        with headless, pytest.raises(UserError, match="keeps stale weights"):
-            curverl.train(recipe, out=folder / "old-head")
+        lossy = patch.object(pushing, "_tensors", lambda *a: {n: x for n, x in tensors(*a).items() if n != _MISSED})
+        with lossy, pytest.raises(UserError, match="keeps stale weights"):
+            curverl.train(recipe, out=folder / "stale")
         with trainer_for(full) as trainer:
             step = trainer.step
             trainer.step = lambda number: (number == 4 and kill()) or step(number)
@@ -92,7 +96,7 @@ def main(folder):
     assert len(read_lines(run / "after/samples.jsonl")) == 8
     start, end = weights(folder / "start"), weights(run)
     assert all((start[name] - end[name]).abs().max() > 3e-3 for name in start)
-    print("checked: LoRA, full, an old head, a death")
+    print("checked: LoRA, full, a missed tensor, a death")
 
 
 if __name__ == "__main__":

@@ -20,4 +20,4 @@ def test_training_through_real_vllm(tmp_path):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     print(result.stdout)
     assert result.returncode == 0, result.stderr[-6000:]
-    assert "checked: LoRA, full, an old head, a death" in result.stdout
+    assert "checked: LoRA, full, a missed tensor, a death" in result.stdout
