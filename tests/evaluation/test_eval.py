@@ -73,3 +73,16 @@ def test_samples_that_a_grader_failed_on_are_graded_once_it_is_fixed(plan, tmp_p
     grader.write_text("def low(completion, gold): return '0' <= completion[:1] < '4'")
     assert curverl.evaluate(plan) == curverl.evaluate(plan, out=tmp_path / "fresh")
     assert drawn(plan["out"]) == drawn(tmp_path / "fresh")
+
+
+def test_benchmarks_share_a_batch_and_get_the_samples_that_each_gets_alone(plan, tmp_path, monkeypatch):
+    from curverl.rollouts.local.engine import LocalEngine
+
+    names, calls, generate = ["arithmetic-test", "arithmetic-dev"], [], LocalEngine.generate
+    monkeypatch.setattr(LocalEngine, "generate", lambda *given: calls.append(len(given[1])) or generate(*given))
+    curverl.evaluate(plan, data=names, precision="fp32")
+    assert calls == [10]
+    for name in names:
+        curverl.evaluate(plan, data=name, precision="fp32", out=tmp_path / name)
+        together, alone = plan["out"] / f"samples-{name}.jsonl", tmp_path / name / "samples.jsonl"
+        assert sorted(together.read_text().splitlines()) == sorted(alone.read_text().splitlines())

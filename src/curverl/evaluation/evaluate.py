@@ -41,6 +41,8 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
     with usercode.providing(objects), ExitStack() as stack:
         loaded = EvalConfig.load(config, **settings)
         if "model" in extras:
+            if loaded.endpoint:
+                raise UserError("with an endpoint, model is the name that the server knows, not a loaded model")
             from curverl.models.given import save_given
 
             save_given(
@@ -53,8 +55,13 @@ def evaluate(config: EvalConfig | Mapping[str, Any] | str | Path | None = None, 
 def _evaluate(config: EvalConfig, graders: ExitStack) -> Row:
     if not (config.data or config.tasks):
         raise UserError("--data is required, as a flag or as `data` or [[tasks]] in the recipe")
-    folder, weights, step = EvalFolder(Path(config.out)), located(config.model), None
+    folder = EvalFolder(Path(config.out))
     folder.check_free("evaluation")
+    if config.endpoint:
+        from curverl.evaluation.served import evaluate_served
+
+        return evaluate_served(config, folder, graders)
+    weights, step = located(config.model), None
     config = config.model_copy(update={"model": weights})
     if (run := Run(Path(weights))).kind == "run":
         path, step = run.newest_model()

@@ -1,9 +1,10 @@
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from curverl.grading.settings import GraderSettings
 from curverl.models.settings import ModelSettings
+from curverl.rollouts.endpoint.access import base_url
 from curverl.rollouts.settings import SamplingSettings
 from curverl.settings import Counts, Names, Settings, Source
 from curverl.tasks.settings import ColumnSettings, MixtureSettings, PromptSettings
@@ -57,5 +58,17 @@ class EvalPlan(ColumnSettings, SamplingSettings, FigureSettings):
 class EvalConfig(MixtureSettings, GraderSettings, PromptSettings, EvalPlan, ModelSettings):
     """The settings of `curverl eval`."""
 
+    model_config = ConfigDict(hide_input_in_errors=True)  # A refused URL may hold a key.
+
     out: Source
     """The folder for samples and scores."""
+    endpoint: str | None = None
+    """The URL of an OpenAI-compatible chat server to sample; --model is then the served model's name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plain_url(cls, values: object) -> object:
+        """Not a field's validator, whose error would show the value."""
+        if isinstance(values, dict) and values.get("endpoint") is not None:
+            return values | {"endpoint": base_url(str(values["endpoint"]))}
+        return values

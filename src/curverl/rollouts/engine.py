@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from curverl.models.network import Network
+    from curverl.tasks.task import Conversation
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Request:
     prompt: Sequence[int]
     key: tuple[int, ...]
     rollouts: Sequence[int]
+    conversation: "Conversation | None" = None  # for an engine that takes no tokens
 
 
 @dataclass
@@ -41,6 +43,12 @@ class Rollout:
     text: str = ""
     truncated: bool = False
     peak_rows: int = 0  # the most rollouts that were decoded together with it, itself included
+    unseen_tokens: int = 0  # those that a server counted and did not send
+    precedes_pause: bool = False  # No other is ready, and the engine works on while its caller waits.
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unseen_tokens
 
 
 class RolloutEngine(Protocol):

@@ -27,20 +27,24 @@ class Graded:
         """As a file of samples holds it."""
         problem = prompt.problem
         row = {"problem_id": problem.id, "sample": self.rollout.index, "problem": problem.text, "gold": problem.gold}
-        row |= {"completion": self.completion, "tokens": len(self.rollout.tokens), "truncated": self.rollout.truncated}
+        row |= {"completion": self.completion, "tokens": self.rollout.length, "truncated": self.rollout.truncated}
         return ({"task": problem.task} if problem.task else {}) | row | verdict_columns(prompt, self.verdict)
 
 
 def graded_rollouts(
     engine: RolloutEngine,
-    task: Task,
+    task: Task | Sequence[Task],
     prompts: Sequence[Prompt],
     requests: Sequence[Request],
     params: SamplingParams,
     step: int = 0,
     steps: int = 0,
 ) -> Iterator[Graded]:
-    """The rollouts of `requests`, one for each of `prompts`, in the order in which they end."""
+    """The rollouts of `requests`, one for each of `prompts`, in the order in which they end.
+
+    One task grades them all, or each prompt has its own.
+    """
+    tasks = task if isinstance(task, Sequence) else [task] * len(prompts)
     waiting: deque[tuple[Rollout, str, Future[Verdict]]] = deque()
 
     def collect() -> Graded:
@@ -48,11 +52,11 @@ def graded_rollouts(
         return Graded(rollout, completion, verdict.result())
 
     for rollout in _generate(engine, prompts, requests, params):
-        prompt, tokens = prompts[rollout.request], rollout.tokens
+        prompt, lengths = prompts[rollout.request], (rollout.length, params.max_new_tokens)
         completion = prompt.response_prefix + rollout.text
-        response = Response(completion, rollout.truncated, tokens, len(tokens), params.max_new_tokens, step, steps)
-        waiting.append((rollout, completion, task.grade(prompt, response)))
-        while waiting and waiting[0][2].done():
+        response = Response(completion, rollout.truncated, rollout.tokens, *lengths, step, steps)
+        waiting.append((rollout, completion, tasks[rollout.request].grade(prompt, response)))
+        while waiting and (rollout.precedes_pause or waiting[0][2].done()):
             yield collect()
     while waiting:
         yield collect()

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from curverl.grading.grader import Verdict
+from curverl.jsonl import Row
+from curverl.tasks.chats import Chat
 from curverl.tasks.dataset import Problem
 
 if TYPE_CHECKING:
@@ -18,6 +20,15 @@ class Question(NamedTuple):
     text: str
     response_prefix: str = ""
     stop: tuple[str, ...] | None = None  # in place of the run's
+
+
+class Conversation(NamedTuple):
+    """A prompt for a server that applies the chat template itself."""
+
+    messages: Chat
+    options: Row  # for the template
+    name: str  # what error messages call it
+    response_prefix: str = ""
 
 
 class Response(NamedTuple):
@@ -39,6 +50,7 @@ class Prompt:
     response_prefix: str = ""
     opens_thought: bool = False  # The chat template began a thought, which the completion must close.
     stop: tuple[str, ...] | None = None
+    conversation: Conversation | None = None  # in place of the tokens
 
 
 class Task(Protocol):

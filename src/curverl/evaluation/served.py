@@ -1,0 +1,95 @@
+"""`curverl eval --endpoint`: evaluating a model that a chat server holds. It loads no torch."""
+
+import logging
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+
+from curverl.errors import UserError, excerpt
+from curverl.evaluation.benchmarks import load_benchmarks
+from curverl.evaluation.drawing import Alone
+from curverl.evaluation.evaluator import Evaluator, task_fingerprints
+from curverl.evaluation.samples import read_samples
+from curverl.evaluation.settings import EvalConfig
+from curverl.jsonl import Row
+from curverl.rollouts.endpoint.engine import EndpointEngine
+from curverl.runs.eval_folder import EvalFolder
+from curverl.settings import flag
+from curverl.tasks.chats import is_templated
+from curverl.tasks.dataset_task import DatasetTask
+from curverl.tasks.prompts import messages
+from curverl.tasks.task import Conversation, Prompt
+from curverl.tasks.tokenizing import USUAL_NEW_TOKENS
+
+log = logging.getLogger(__name__)
+
+_LOCAL = {
+    "device": "the server places the model",
+    "precision": "the server chooses the arithmetic",
+    "trust_remote_code": "the server loads the model",
+    "sample_budget": "the server keeps the cache",
+    "max_prompt_tokens": "only the server can count a prompt's tokens",
+}
+
+
+def evaluate_served(config: EvalConfig, folder: EvalFolder, graders: ExitStack) -> Row:
+    """Fill the folder from `config.endpoint`, and return its scores. The graders close with `graders`."""
+    _refuse_local_flags(config)
+    engine = EndpointEngine(str(config.endpoint), config.model, lambda name: _check_served(folder, name))
+    benchmarks = load_benchmarks(config, graders)
+    evaluator = Evaluator(
+        config.model_copy(update={"max_new_tokens": config.max_new_tokens or USUAL_NEW_TOKENS}),
+        benchmarks,
+        {name: _prompts(task) for name, task in benchmarks.items()},
+        task_fingerprints(benchmarks) | {"model": f"served {config.model}"},
+    )
+    summary = evaluator.run(folder, None, lambda: engine, Alone())
+    if config.temperature and config.top_k != 1:
+        _warn_of_copies(folder)
+    return summary
+
+
+def _refuse_local_flags(config: EvalConfig) -> None:
+    for key, reason in _LOCAL.items():
+        if getattr(config, key) != EvalConfig.model_fields[key].default:
+            raise UserError(f"{flag(key)} does not go with --endpoint, since {reason}; leave it out")
+
+
+def _prompts(task: DatasetTask) -> list[Prompt]:
+    settings, reads = task.settings, task.grader.reads
+    if ready := [p for p in task.problems if not p.chat and is_templated(p.text)]:
+        raise UserError(
+            f"{task.source}: problem {ready[0].id} is already in a chat template, which the server would apply again; "
+            "with --endpoint, give bare problems or chats"
+        )
+    if "token_ids" in reads:
+        log.warning("%s: a chat server sends no tokens, so the grader's completion_ids are empty", task.source)
+    if "tokens" in reads and settings.stop:
+        log.warning("%s: the grader's `tokens` also counts what the server wrote after a --stop text", task.source)
+    prompts, prefix = [], settings.response_prefix
+    for problem in task.problems:
+        chat, name = messages(problem, settings, task.form), f"problem {problem.id} of {task.source}"
+        conversation = Conversation(chat, settings.chat_options, name, prefix)
+        prompts.append(Prompt(problem, [], prefix, stop=settings.stop, conversation=conversation))
+    return prompts
+
+
+def _check_served(folder: EvalFolder, name: str) -> None:
+    """A server may take any --model, so the name in its replies is all that is known of the weights."""
+    if folder.samples_files() and (stored := folder.manifest().get("served_model", name)) != name:
+        raise UserError(
+            f"{folder.path} holds samples of {excerpt(stored, 200)}, but the endpoint now answers as "
+            f"{excerpt(name, 200)}. Serve that model to go on, or give another --out"
+        )
+    folder.note(served_model=name)
+
+
+def _warn_of_copies(folder: EvalFolder) -> None:
+    """Every sample had a seed of its own, but a server may decode greedily, fix its seed or replay a cache."""
+    texts = defaultdict[tuple[str, str], Counter[int]](Counter)
+    for sample in read_samples(folder.samples_files()):
+        texts[sample.benchmark, sample.problem_id][hash(sample.completion)] += 1
+    if all(len(own) == 1 < own.total() for own in texts.values()):
+        log.warning(
+            "Each problem's samples are all the same text. Unless the model is that sure, the server ignores the "
+            "temperature and the seed, or replays a cache, and then every pass@k is only pass@1"
+        )

@@ -1,0 +1,1 @@
+"""Sampling an OpenAI-compatible chat server."""
