@@ -20,6 +20,7 @@ _COMMANDS = {
     "diff": ("diff:diff", "Test the difference of two evaluations, and list the problems won and lost."),
     "compare": ("training:compare", "Train several rules on paired seeds, and test their differences."),
     "report": ("scores:report", "Write one HTML page about runs and evaluations."),
+    "export": ("export:export", "Write a run's model for serving, with a model card."),
     "data": ("data:data", "Show what a data set would be trained as."),
     "weights": ("inspection:weights", "Show what each rule would do with some pass rates."),
     "doctor": ("inspection:doctor", "Check this installation and its verl and TRL plug-ins."),

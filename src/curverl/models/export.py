@@ -25,7 +25,8 @@ from curverl.ops import private
 
 log = logging.getLogger(__name__)
 
-_PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
+_OTHER_FILES = ("*processor_config.json", "audio_tokenizer_config.json", "LICEN[CS]E*", "NOTICE*")
+_BITS = {"F16": 16, "BF16": 16, "F32": 32, "torch.float16": 16, "torch.bfloat16": 16, "torch.float32": 32}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class ModelWriter:
             config = load_config(names[0], trust_remote_code)
             original = (folder / CONFIG).read_bytes()
             files[CONFIG] = _rewritten(original, _fitted(json.loads(original), config, model.config))
-            homes = {name: file for file in sources.weight_files(folder) for name in _names_in(file)}
+            homes = {name: file for file in sources.weight_files(folder) for name in bits_in(file)}
             stored_names = frozenset(homes)
             unused: dict[str, Tensor] = {}
             ours = _named_as(stored_names, model).keys()
@@ -62,10 +63,19 @@ class ModelWriter:
                 files[CONFIG] = model.config.to_json_string().encode()
         return cls(model, files, stored_names, unused)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's weights as they now are, under the start's names."""
+        return _named_as(self.stored_names, self.model)
+
     def save(self, folder: Path) -> None:
-        _write(self.files, folder)
+        self.save_tensors(folder, self.tensors(), "float32")
+
+    def save_tensors(self, folder: Path, own: Mapping[str, Tensor], dtype: str) -> None:
+        """Save `own` in place of the model's weights. `dtype` is what config.json is to say of them."""
+        config = self.files[CONFIG]
+        _write({**self.files, CONFIG: _rewritten(config, _held_in(json.loads(config), dtype))}, folder)
         tensors, seen = dict(self.unused), set()
-        for name, tensor in _named_as(self.stored_names, self.model).items():
+        for name, tensor in own.items():
             tensors[name] = tensor.clone() if tensor.data_ptr() in seen else tensor.contiguous()
             seen.add(tensor.data_ptr())
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -101,11 +111,14 @@ def _tensors_in(file: Path) -> dict[str, Tensor]:
     return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
 
 
-def _names_in(file: Path) -> list[str]:
+def bits_in(file: Path) -> dict[str, int]:
+    """The names in a weight file, each with 16 or 32 if it is a float of that width, and otherwise 0."""
     if file.suffix != ".safetensors":
-        return list(torch.load(file, "meta", weights_only=True))
-    with safe_open(file, "pt") as opened:
-        return list(opened.keys())
+        kinds = {name: str(x.dtype) for name, x in torch.load(file, "meta", weights_only=True).items()}
+    else:
+        with safe_open(file, "pt") as opened:
+            kinds = {name: opened.get_slice(name).get_dtype() for name in list(opened.keys())}
+    return {name: _BITS.get(kind, 0) for name, kind in kinds.items()}
 
 
 def _write(files: Mapping[str, bytes], folder: Path) -> None:
@@ -115,10 +128,10 @@ def _write(files: Mapping[str, bytes], folder: Path) -> None:
 
 
 def _kept_files(names: list[str], model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
-    """The tokenizer, processors, code and generation config of a lineage."""
+    """The tokenizer, processors, code, licence and generation config of a lineage."""
     files = {}
     for name in names:
-        patterns: tuple[str, ...] = (*_PROCESSOR_FILES, GENERATION_CONFIG) if name == names[0] else _PROCESSOR_FILES
+        patterns: tuple[str, ...] = (*_OTHER_FILES, GENERATION_CONFIG) if name == names[0] else _OTHER_FILES
         if name == tokenizer_source(names):
             patterns += (*TOKENIZER_FILES, *tokenizer.vocab_files_names.values())
         folder = _completed(name, patterns)
@@ -154,11 +167,15 @@ def _ending_at(settings: Row, tokens: Collection[int]) -> Row:
     return settings
 
 
+def _held_in(settings: Row, dtype: str) -> Row:
+    """config.json with this dtype, also in the configs of its parts."""
+    named = {key: dtype for key in ("dtype", "torch_dtype") if isinstance(settings.get(key), str)}
+    parts = {k: v for k, v in settings.items() if k.endswith("_config") and isinstance(v, dict) and "quant" not in k}
+    return settings | named | {key: _held_in(part, dtype) for key, part in parts.items()}
+
+
 def _fitted(settings: Row, before: PreTrainedConfig, now: PreTrainedConfig) -> Row:
-    """The start's config.json, true of weights in fp32 that an adapter may have resized or untied."""
-    levels = [settings, *(settings[key] for key in before.sub_configs if isinstance(settings.get(key), dict))]
-    for level in levels:
-        level.update({key: "float32" for key in ("dtype", "torch_dtype") if level.get(key)})
+    """The start's config.json, true of weights that loading may have dequantised, and an adapter resized or untied."""
     if not getattr(now, "quantization_config", None) and settings.get("quantization_config"):
         del settings["quantization_config"]
     pairs = [(before.get_text_config(), now.get_text_config()), *([(before, now)] if type(before) is type(now) else [])]

@@ -1,0 +1,168 @@
+"""An export's README.md. Users' text stands only in code blocks, or escaped."""
+
+import json
+import re
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import tomli_w
+
+from curverl.errors import harmless
+from curverl.evaluation.settings import EvalConfig
+from curverl.grading.formats import BOXED, INSTRUCTION
+from curverl.grading.registry import answer_format
+from curverl.jsonl import Row
+from curverl.models.serving import overruled, stop_texts, vllm_request
+from curverl.runs.eval_folder import EvalFolder
+from curverl.training.settings import TrainConfig
+from curverl.workflows.recipe import is_hub_name, public_name, public_recipe, without_secrets
+
+_SAMPLING = {"temperature", "top_p", "top_k", "repetition_penalty"}
+_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+@dataclass(frozen=True)
+class Exported:
+    """What an export holds."""
+
+    config: TrainConfig
+    step: int
+    dtype: str
+    is_adapter: bool
+    share: float
+    is_exact: bool  # nothing was rounded
+    lost: float | None  # the share of what training added that rounding undid
+    loader: str  # the class of transformers that loads it
+    generation: Row
+    evaluation: EvalFolder | None  # of this step
+    before: EvalFolder | None
+
+    @property
+    def sampling(self) -> Row:
+        """As the scores were sampled or, without any, as training sampled."""
+        settings = self.evaluation.settings(EvalConfig) if self.evaluation else self.config
+        limit = {"max_tokens": settings.max_new_tokens} if settings.max_new_tokens else {}
+        return settings.model_dump(include=_SAMPLING) | limit
+
+    @property
+    def form(self) -> str:
+        """What the files are, in words."""
+        step, kind = f"step {self.step} of {self.config.steps}", "a LoRA adapter" if self.is_adapter else "weights"
+        blend = f"a blend, the start plus {self.share:g} of what training added by "
+        return f"{blend * (self.share != 1)}{step}, as {kind} in {self.dtype}"
+
+
+def model_card(export: Exported) -> str:
+    """The card, in Markdown."""
+    config, recipe = export.config, public_recipe(export.config)
+    header = [f"library_name: {'peft' if export.is_adapter else 'transformers'}", "pipeline_tag: text-generation"]
+    header += [f"base_model: {json.dumps(config.model.partition('@')[0])}"] * is_hub_name(config.model)
+    rounding = f" Rounding undid {export.lost:.1%} of what training added." if export.lost else ""
+    parts = [
+        "\n".join(["---", *header, "tags: [curverl, reinforcement-learning]", "---"]),
+        f"# {_escaped(recipe['model'])}, trained with {_escaped(recipe['rule'])}",
+        f"Trained by reinforcement learning with verifiable rewards, and exported by curverl {version('curverl')}. "
+        f"These files hold {export.form}.{rounding}",
+        "## Scores",
+        *_scores(export),
+        "## Use",
+        *_prompts(config),
+        *_use(export),
+        "## Recipe",
+        "Files are given by their names alone, and settings of the machine are left out.",
+        _block("toml", tomli_w.dumps(recipe)),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _scores(export: Exported) -> list[str]:
+    if not (evaluation := export.evaluation):
+        return [f"The run has no evaluation of step {export.step}. `curverl eval` scores these files."]
+    settings, tallies, manifest = evaluation.settings(EvalConfig), evaluation.tallies(), evaluation.manifest()
+    note = "not blended" if export.share != 1 else "" if export.is_exact else "not rounded"
+    columns = {f"step {export.step}" + f", {note}" * bool(note): evaluation}
+    if export.before and _conditions(export.before) == _conditions(evaluation):
+        columns = {"start": export.before} | columns
+    summaries = [folder.summary() for folder in columns.values()]
+    rows = [["benchmark", "problems", "figure", *columns], ["---", "---:", "---", *["---:"] * len(columns)]]
+    for name, problems in tallies.items():
+        own = [summary.get("benchmarks", {}).get(name, summary) for summary in summaries]
+        for figure in (key for key in own[-1] if re.fullmatch(r"(pass|majority)@\d+", key)):
+            cells = [_with_interval(figures[figure]) if figure in figures else "-" for figures in own]
+            rows.append([_escaped(public_name(name)), str(len(problems)), figure, *cells])
+    method = (
+        f"In percent, with 95% intervals, from {settings.samples} samples a problem at temperature "
+        f"{settings.temperature:g} and top-p {settings.top_p:g}, of at most {settings.max_new_tokens} tokens, "
+        f"computed in {settings.precision}."
+    )
+    if dropped := sum(manifest.get("dropped_prompts", {}).values()):
+        method += f" Problems left out as too long: {dropped}."
+    if failures := manifest.get("grader_failures"):
+        method += f" Samples on which the grader failed: {failures}."
+    whose = f"**These files were not scored.** The scores are of step {export.step} as the run held it, {note}."
+    return [*[whose] * bool(note), "\n".join(f"| {' | '.join(row)} |" for row in rows), method]
+
+
+def _conditions(evaluation: EvalFolder) -> object:
+    decisive = {*_SAMPLING, "max_new_tokens", "samples", "precision"}
+    return evaluation.settings(EvalConfig).model_dump(include=decisive), evaluation.manifest().get("data")
+
+
+def _with_interval(figure: Row) -> str:
+    return f"{100 * figure['value']:.1f} ({100 * figure['low']:.1f} to {100 * figure['high']:.1f})"
+
+
+def _prompts(config: TrainConfig) -> list[str]:
+    asked = {}
+    for task in config.task_settings():
+        line = (answer_format(task) or BOXED).instruction if task.instruction == INSTRUCTION else task.instruction
+        own = task.model_dump(mode="json", include={"system_prompt", "response_prefix", "stop"})
+        own |= {"instruction": line, "chat_options": without_secrets(task.chat_options)}
+        asked[task.name] = {key: value for key, value in own.items() if value}
+    lead = "Ask as training did. An instruction followed each plain problem, on a line of its own."
+    return [lead, _block("toml", tomli_w.dumps(asked.get("", asked)))] if any(asked.values()) else []
+
+
+def _in_transformers(export: Exported) -> str:
+    sampling = {key.replace("max_", "max_new_"): value for key, value in export.sampling.items()}
+    options: Row = {"tokenizer": "tokenizer"} if stop_texts(export.generation) else {}
+    options |= {"do_sample": sampling["temperature"] > 0} | sampling
+    if export.is_adapter:
+        loading = [
+            "from peft import AutoPeftModelForCausalLM",
+            "from transformers import AutoTokenizer, GenerationConfig\n",
+            "model = AutoPeftModelForCausalLM.from_pretrained(FOLDER)",
+            "model.get_base_model().generation_config = GenerationConfig.from_pretrained(FOLDER)",
+        ]
+    else:
+        loading = [
+            f"from transformers import {export.loader}, AutoTokenizer\n",
+            f"model = {export.loader}.from_pretrained(FOLDER)",
+        ]
+    call = f"output = model.generate(**inputs, {', '.join(f'{key}={value}' for key, value in options.items())})"
+    return "\n".join([*loading, "tokenizer = AutoTokenizer.from_pretrained(FOLDER)", call])
+
+
+def _use(export: Exported) -> list[str]:
+    serve = "vllm serve FOLDER" + " --dtype float32" * (export.dtype == "fp32")
+    if export.is_adapter:
+        rank = next((r for r in _VLLM_RANKS if r >= export.config.lora_rank), export.config.lora_rank)
+        serve = f"vllm serve START --enable-lora --max-lora-rank {rank} --lora-modules trained=FOLDER"
+    parts = [
+        f"In transformers, to sample as {'the evaluation' if export.evaluation else 'training'} did:",
+        _block("python", _in_transformers(export)),
+        f"With `{serve}`, put these fields in each request:",
+        _block("json", json.dumps(vllm_request(export.generation, export.sampling))),
+    ]
+    if others := overruled(export.generation, export.sampling):
+        parts += ["`generation_config.json` keeps the start's own suggestions:", _block("json", json.dumps(others))]
+    return parts
+
+
+def _block(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}{language}\n{harmless(text).rstrip()}\n{fence}"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#!:@])", r"\\\1", " ".join(harmless(text).split()))
