@@ -19,6 +19,8 @@ CHARTS = {
     "length",
     "entropy",
     "grad-norm",
+    "truncated",
+    "zero-weight-groups",
     "evaluations",
     "pass-rates",
     "weights",
@@ -50,6 +52,8 @@ def test_the_page_draws_every_chart_offline_and_shows_markup_as_text(run):
         )
         assert drawn == dict.fromkeys(CHARTS, True)
         assert MARKUP in page.inner_text("pre.problem")
+        assert page.locator("h2").first.inner_text() == "Findings"
+        assert "--max-new-tokens" in page.inner_text("[data-finding=truncation]")
         assert page.locator("script, img, i").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert [url[:5] for url in requests if not url.startswith("data:")] == ["file:"]

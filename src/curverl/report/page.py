@@ -8,6 +8,9 @@ from jinja2 import Environment, PackageLoader
 
 from curverl import files
 from curverl.errors import UserError, harmless
+from curverl.report.findings import Finding, findings
+from curverl.report.frontier import frontier_charts
+from curverl.report.paired import movements
 from curverl.report.score_charts import score_charts
 from curverl.report.sources import read_sources
 from curverl.report.tables import Results, percent
@@ -43,15 +46,26 @@ def write_report(folders: Sequence[Path], out: Path, export: Path | None = None)
         else {}
     )
     charts = {
-        "scores": list(score_charts(scored)) if scored else [],
+        "scores": [*frontier_charts(runs), *score_charts(scored)] if scored else [],
         "training": list(training_charts(runs)) if runs else [],
         "weighting": list(weighting_charts(runs)),
     }
+    found: dict[tuple[str, str], list[tuple[str, Finding]]] = {}  # Runs with the same trouble share an entry.
+    for run in runs:
+        for finding in findings(run):
+            found.setdefault((finding.claim, finding.advice), []).append((run.label, finding))
     environment = Environment(
         loader=PackageLoader("curverl.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"percent": percent, "data_url": _data_url, "abridged": _abridged}
-    page = environment.get_template("page.html").render(sources=sources, results=results, tables=tables, charts=charts)
+    page = environment.get_template("page.html").render(
+        sources=sources,
+        results=results,
+        tables=tables,
+        charts=charts,
+        findings=found,
+        movements=movements(sources.runs),
+    )
     files.write_text(out, harmless(page.replace("\r\n", "\n")))
     if export:
         for name, text in (

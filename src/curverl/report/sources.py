@@ -1,5 +1,6 @@
 """What the report shows, read from folders that may still be growing."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -26,6 +27,7 @@ class Scored:
     examples: list[Row]
     dropped: int
     grader_failures: int
+    folder: EvalFolder
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Trained:
     metrics: list[Row]
     examples: list[Row]
     evaluations: list[tuple[int, Scored]]  # by step
+    arm: str  # in a comparison, its rule and varied settings, as its folder's name has them
 
 
 @dataclass
@@ -68,8 +71,9 @@ def _members(path: Path) -> list[Path]:
 
 def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
     config, metrics, evaluations = run.config(), run.metrics(), []
+    arm = named[1].replace("+", " ") if (named := re.fullmatch(r"(.+)-seed\d+", run.path.name)) else ""
     for path in [run.path / "before", *(run.at("evals", step) for step in run.steps_in("evals")), run.path / "after"]:
-        family = "before" if path.name == "before" else str(config.get("rule"))
+        family = "before" if path.name == "before" else family_of(arm, config)
         if scored := _scored(EvalFolder(path), path.name if alone else f"{label} {path.name}", family):
             evaluations.append((EvalFolder(path).fact("step"), scored))
     # The table has the start and the latest; the rest make a curve.
@@ -78,7 +82,12 @@ def _add_run(sources: Sources, run: Run, label: str, alone: bool) -> None:
         sources.unfinished.append(f"{label} has done {len(metrics)} of {config.get('steps', 'its')} steps.")
     completions = run.completions()
     examples = completions[:2] + completions[2:][-_EXAMPLES:]
-    sources.runs.append(Trained(label, config, metrics, examples, evaluations))
+    sources.runs.append(Trained(label, config, metrics, examples, evaluations, arm))
+
+
+def family_of(arm: str, config: Row) -> str:
+    """What tells runs apart where there are too many to name each."""
+    return arm if "=" in arm else str(config.get("rule"))
 
 
 def _scored(folder: EvalFolder, label: str, family: str) -> Scored | None:
@@ -101,4 +110,5 @@ def _scored(folder: EvalFolder, label: str, family: str) -> Scored | None:
         examples,
         dropped,
         folder.manifest().get("grader_failures", 0),
+        folder,
     )

@@ -3,13 +3,13 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from curverl.errors import harmless
 from curverl.report.sources import Scored
 from curverl.stats.intervals import Figure, mean_of_benchmarks
-from curverl.stats.scores import per_problem
+from curverl.stats.scores import fewest_samples, per_problem
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"}
 _LATEX |= {">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"} | {
@@ -25,6 +25,19 @@ def common_k(scored: Sequence[Scored]) -> int:
     """The largest k that every evaluation was asked for; all have 1."""
     asked = [{int(name[5:]) for name in one.summary if name.startswith("pass@")} for one in scored]
     return max(set.intersection(*asked))
+
+
+def wide_k(scored: Sequence[Scored]) -> int:
+    """The k to set against pass@1: the common one or, where only pass@1 was asked for, all the samples."""
+    return k if (k := common_k(scored)) > 1 else min(fewest_samples(one.tallies) for one in scored)
+
+
+def unbeaten(points: Mapping[str, Sequence[float]]) -> list[str]:
+    """The Pareto frontier of (pass@1, pass@k), by rising pass@1."""
+    # Rounded, so that equal means stay equal whatever the order of their sums.
+    places = {name: (round(x, 9), round(y, 9)) for name, (x, y) in points.items()}
+    beaten = {name for name, p in places.items() for q in places.values() if q != p and q[0] >= p[0] and q[1] >= p[1]}
+    return sorted((name for name in places if name not in beaten), key=places.__getitem__)
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,28 @@ from matplotlib.ticker import MaxNLocator
 from curverl.advantages.estimator import Estimator
 from curverl.advantages.rewards import Floats
 from curverl.report.canvas import COLOURS, Chart, colour, draw, short
-from curverl.report.sources import Trained
+from curverl.report.sources import Trained, family_of
+from curverl.report.stretches import Stretch
 
 _SERIES = {
     "reward": ("Reward", "The mean over the step's responses."),
-    "useful_groups": ("Groups with a gradient", "The share of prompts whose rewards differ."),
+    "useful_groups": ("Groups with a gradient", "The share of prompts whose fresh responses differ in reward."),
     "length": ("Response length", "In tokens."),
     "entropy": ("Entropy", "Of a sampled token's distribution, in nats."),
     "grad_norm": ("Gradient norm", "Before clipping."),
+}
+# Drawn only where they have something to show.
+_OCCASIONAL = {
+    "replayed_groups": ("Replayed groups", "The share of prompts that have a gradient from a stored success."),
+    "replay_prompts": ("Stored successes", "The prompts that have one to replay."),
+    "truncated": ("Truncated", "The share of responses that reached --max-new-tokens."),
+    "unanswered": ("No answer", "The share of responses with none in their format."),
+    "zero_weight_groups": (
+        "Groups at weight 0",
+        "The share of prompts whose rewards differ, but that count for nothing.",
+    ),
+    "logprob_gap": ("Sampler against trainer", "logprob_gap: the mean difference of their log-probabilities."),
+    "rollouts": ("Rollouts", "The responses drawn in the step."),
 }
 _NAMED = {
     "shaping/": ("Shaping", "The term's mean, before its weight."),
@@ -39,19 +53,24 @@ def _step_axis(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
+def _is_telling(key: str, values: Floats) -> bool:
+    known = values[np.isfinite(values)]
+    return len(set(known)) > 1 if key == "rollouts" else bool((known > 1e-3).any())
+
+
 def training_charts(runs: Sequence[Trained]) -> Iterator[Chart]:
-    rules = list(dict.fromkeys(run.config.get("rule") for run in runs))
+    families = list(dict.fromkeys(family_of(run.arm, run.config) for run in runs))
 
     def style(number: int) -> dict[str, str]:
-        """Many runs are told apart by rule alone."""
-        run, by_rule = runs[number], len(runs) > len(COLOURS) and len(rules) > 1
-        label = str(run.config.get("rule")) if by_rule else run.label
-        shade = colour(rules.index(run.config.get("rule")) if by_rule else number)
+        """Among many runs, those that differ in their seed alone look the same."""
+        run, by_family = runs[number], len(runs) > len(COLOURS) and len(families) > 1
+        label = family_of(run.arm, run.config) if by_family else run.label
+        shade = colour(families.index(label) if by_family else number)
         return {"color": shade} | ({"label": short(label)} if len(runs) > 1 else {})
 
     def series(key: str, axes: Axes) -> None:
         for number, run in enumerate(runs):
-            steps, values = (_pooled([row.get(name) for row in run.metrics]) for name in ("step", key))
+            steps, values = (_pooled(Stretch(run.metrics).values(name)) for name in ("step", key))
             axes.plot(steps, values, ".-" if len(steps) < 40 else "-", linewidth=1.3, **style(number))  # type: ignore[arg-type]
         _step_axis(axes)
 
@@ -64,6 +83,9 @@ def training_charts(runs: Sequence[Trained]) -> Iterator[Chart]:
 
     for key, (title, caption) in _SERIES.items():
         yield draw(key.replace("_", "-"), title, caption, partial(series, key), 2.5)
+    for key, (title, caption) in _OCCASIONAL.items():
+        if any(_is_telling(key, Stretch(run.metrics).values(key)) for run in runs):
+            yield draw(key.replace("_", "-"), title, caption, partial(series, key), 2.5)
     logged = sorted({key for run in runs for row in run.metrics for key in row if key.startswith(tuple(_NAMED))})
     for number, key in enumerate(logged, 1):
         kind, _, name = key.removesuffix("/reward").partition("/")
