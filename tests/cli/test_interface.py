@@ -27,6 +27,15 @@ def test_every_flag_says_what_it_does_and_stands_in_the_docs(cli, monkeypatch, c
     assert named - documented - {"-h", "--every"} == set()
 
 
+def test_trains_help_opens_with_a_first_runs_flags_and_groups_the_rest(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("train", "--help")
+    _, own, first, *others = re.split(r"\n(?=\w[^\n]*:\n)", capsys.readouterr().out)
+    listed = [re.findall(r"^  (?:-h, )?(--[a-z-]+)", part, re.MULTILINE) for part in (own, first, *others)]
+    assert (listed[0], listed[1][:3]) == (["--help", "--config"], ["--model", "--data", "--out"])
+    assert max(map(len, listed)) < 20
+
+
 def test_scoring_and_reporting_load_no_torch(tmp_path):
     samples = write_lines(tmp_path / "s.jsonl", [{"problem_id": 1, "gold": 1, "completion": "1"}])
     script = (

@@ -31,7 +31,10 @@ MIGRATIONS: tuple[Callable[[Mapping[str, Any]], Mapping[str, Any]], ...] = ()
 
 @dataclass(frozen=True)
 class Preview:
-    """`advantages` has the rewards' shape and type. The rest has one entry a group, in the order of `groups`."""
+    """What `Estimator.preview` returns. `advantages` has the rewards' shape and type.
+
+    `groups` has the ids, and in their order `rates`, `sizes`, `useful` and `weights` have one entry a group.
+    """
 
     groups: list[Hashable]
     rates: Floats
@@ -90,9 +93,11 @@ class Estimator:
         return self._preview(gather(rewards, groups, mask, self._binarize, shaping, self._planned), rewards)
 
     def state_dict(self) -> Row:
+        """The window, as plain JSON values with a version."""
         return {"version": len(MIGRATIONS) + 1, **self._identity(), "memory": self._reference.memory.state()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict` of the same rule and window."""
         version = state.get("version") if isinstance(state, Mapping) else None
         if not isinstance(version, int) or not 1 <= version <= len(MIGRATIONS) + 1:
             raise UserError(f"estimator state has version {version!r}; this curverl reads up to {len(MIGRATIONS) + 1}")

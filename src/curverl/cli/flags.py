@@ -8,6 +8,7 @@ from typing import Any, NoReturn, get_origin
 
 from pydantic.fields import FieldInfo
 
+from curverl.cli import topics
 from curverl.errors import UserError, excerpt, suggest
 from curverl.settings import Settings, flag
 
@@ -19,9 +20,17 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
         self.register("action", None, _OneValue)
         self.given: dict[str, list[object]] = {}  # the values of each one-value flag, in order
+        self._topics = {title: self.add_argument_group(title) for title in topics.TITLES}
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
+
+    def format_help(self) -> str:
+        """The usage line does not repeat every flag."""
+        needed = [str(a.metavar or a.dest) + " ..." * (a.nargs == "+") for a in self._actions if not a.option_strings]
+        self.usage = " ".join([self.prog, *needed, "[flags]"])
+        self._topics[topics.FIRST]._group_actions.sort(key=lambda action: topics.rank(action.dest))
+        return super().format_help()
 
     def parse(self, arguments: list[str]) -> dict[str, Any]:
         values, unknown = self.parse_known_args(arguments)
@@ -45,11 +54,15 @@ class Parser(argparse.ArgumentParser):
             if name in settings.sections():
                 self.add_settings(settings.sections()[name], f"{name}_")
             elif name not in (*leave_out, "tasks"):  # Tables have no flag.
-                self._add_field(prefix + name, field)
+                self._add_field(prefix + name, field, topics.topic_of(settings, name, prefix))
 
-    def _add_field(self, name: str, field: FieldInfo) -> None:
+    def _add_field(self, name: str, field: FieldInfo, topic: str | None) -> None:
         usual = field.default
-        shown = f" Default: {usual}." if isinstance(usual, str | int | float) and usual not in ("", False) else ""
+        shown = (
+            f" Default: {str(usual).removesuffix('.')}."
+            if isinstance(usual, str | int | float) and usual not in ("", False)
+            else ""
+        )
         text = ((field.description or "") + shown).replace("%", "%%")
         options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper()}
         if field.annotation is bool:
@@ -58,7 +71,8 @@ class Parser(argparse.ArgumentParser):
             options = {"action": _Pairs, "metavar": "KEY=VALUE"}
         elif get_origin(field.annotation) is tuple:
             options["action"] = "append"
-        self.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, help=text, **options)
+        group = self._topics[topic] if topic else self
+        group.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, help=text, **options)
 
 
 class _OneValue(argparse.Action):

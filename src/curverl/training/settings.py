@@ -108,7 +108,7 @@ class TrainConfig(
     RunSettings,
     ModelSettings,
 ):
-    """The settings of `curverl train`: those of its parts, side by side as flags and recipe keys."""
+    """The settings of `curverl train`, with a field for each flag. `load(recipe, **overrides)` makes one."""
 
     eval: EvalSection = Field(default_factory=EvalSection)
 
