@@ -123,12 +123,12 @@ def _load_weights(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Pre
         # The default attention silently leaves the cap out.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         options = {"attn_implementation": "eager"} if capped else {}
-        return _auto_class(name, config).from_pretrained(
+        return auto_class(name, config).from_pretrained(
             source, revision=revision, dtype=dtype, trust_remote_code=trust_remote_code, **options
         )
 
 
-def _auto_class(name: str, config: PreTrainedConfig) -> Any:
+def auto_class(name: str, config: PreTrainedConfig) -> Any:
     if not config.is_encoder_decoder:
         brings_one = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
         if brings_one or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

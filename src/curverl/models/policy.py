@@ -6,7 +6,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from curverl.models import hardware
 from curverl.models.adapters import load_adapter, new_adapter
 from curverl.models.fingerprint import check_base
-from curverl.models.loading import _auto_class, load_config, load_model, loading
+from curverl.models.loading import auto_class, load_config, load_model, loading
 from curverl.models.network import Network
 from curverl.models.settings import LoraSettings, ModelSettings
 
@@ -43,5 +43,5 @@ def empty_policy(name: str, lora_rank: int, trust_remote_code: bool) -> PreTrain
     """A policy on the meta device, from the config alone. `name` is the first of a `lineage`."""
     config = load_config(name, trust_remote_code)
     with loading(name), torch.device("meta"):
-        model = _auto_class(name, config).from_config(config, trust_remote_code=trust_remote_code)
+        model = auto_class(name, config).from_config(config, trust_remote_code=trust_remote_code)
         return new_adapter(model, name, lora_rank, lora_rank, 0) if lora_rank else model.requires_grad_()
