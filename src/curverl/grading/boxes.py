@@ -3,6 +3,7 @@
 import re
 
 _MARKS = re.compile(r"(\\(?:boxed|fbox)\s{0,8}\{)|\\boxed +([^\s${}]+)(?=\s*\$|\s*\Z)|\\[\\{}]|([{}])")
+_FIRST = re.compile(r"\\(?:boxed|fbox)")
 _CONTENT = re.compile(r"\S")
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
 
@@ -11,8 +12,8 @@ def box_spans(text: str) -> list[tuple[int, int]]:
     """Where each complete box's content stands, in one pass. Of nested boxes the inner counts; an empty one is none."""
     starts: list[int | None] = []
     spans: list[tuple[int, int]] = []
-    first = min((at for at in (text.find("\\boxed"), text.find("\\fbox")) if at >= 0), default=len(text))
-    for mark in _MARKS.finditer(text, first):
+    first = _FIRST.search(text)
+    for mark in _MARKS.finditer(text, first.start()) if first else ():
         if mark[1] or mark[3] == "{":
             starts.append(mark.end() if mark[1] else None)
         elif mark[2]:

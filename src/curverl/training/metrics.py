@@ -52,7 +52,7 @@ def step_row(
         "useful_groups": sum(group.has_gradient for group in groups) / max(int((preview.sizes > 0).sum()), 1),
         "unanswered": sum(missing) / len(missing) if missing else None,
         "rollouts": len(members),
-        "peak_rows": max(graded.rollout.peak_rows for graded in members),
+        "peak_rows": max(graded.rollout.peak_rows for graded in members) or None,
         "tokens": tokens,
         "length": tokens / len(members),
         "truncated": sum(graded.rollout.truncated for graded in members) / len(members),

@@ -15,7 +15,7 @@ from curverl.grading.pool import Pool, Workers
 
 _REVISION = 2  # Raised when a verdict changes, so that stored samples are graded again.
 _QUICK_CHARACTERS = 200  # Longer answers are read in a worker, under the deadline.
-_CACHED_ANSWERS = 1 << 16
+_CACHED_ANSWERS, _CACHED_GOLDS = 1 << 16, 1 << 10
 
 
 class MathGrader:
@@ -25,11 +25,13 @@ class MathGrader:
         self._form = form
         self._pool = Pool("curverl.grading.math.algebra:start", (), workers, usual_deadline=5)
         self._judge = lru_cache(_CACHED_ANSWERS)(self._judge_answer)
+        self._read_gold = lru_cache(_CACHED_GOLDS)(alternatives)
         self.candidate = lru_cache(_CACHED_ANSWERS)(self._candidate)
 
     def submit(self, submission: Submission) -> Future[Verdict]:
         answer = self._form.extract(submission.completion, submission.thought_opened)
-        return self.submit_answer(answer, alternatives(submission.gold))
+        gold = submission.gold
+        return self.submit_answer(answer, self._read_gold(gold) if isinstance(gold, str) else alternatives(gold))
 
     def submit_answer(self, answer: str | None, golds: tuple[str, ...]) -> Future[Verdict]:
         """The verdict on an extracted answer."""

@@ -29,6 +29,8 @@ class Numeral:
         return Numeral(self.value * factor, self.digits, self.last_place * factor)
 
     def _rounds(self, exact: Fraction) -> bool:
+        if not self.digits:
+            return False
         error = abs(self.value - exact)
         if self.digits >= _FLOAT_DIGITS and error <= _FLOAT_NOISE * abs(exact) and abs(exact) < 10**12:
             return True  # 0.30000000000000004, as a program printed it
@@ -37,6 +39,8 @@ class Numeral:
 
 def read_numeral(text: str) -> Numeral | None:
     """`text` is normalised and squeezed."""
+    if text.isascii() and text.isdigit():
+        return Numeral(Fraction(int(text)))
     sign = -1 if text.startswith("-") else 1
     text = text[1:] if text.startswith(("-", "+")) else text
     if found := _DECIMAL.fullmatch(text):
