@@ -1,12 +1,19 @@
 """The manual against the product."""
 
+import json
 import re
 import runpy
+import shlex
+import shutil
+import tomllib
 
 import pytest
+import tomli_w
 
 import curverl
 from tests.helpers import ROOT
+from tests.support import tiny
+from tests.support.chat_server import ChatServer, said
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -30,3 +37,24 @@ def test_every_link_leads_somewhere(page):
     assert [
         (file.name, anchor) for file, anchor in targets if not file.exists() or (anchor and anchor not in anchors(file))
     ] == []
+
+
+@pytest.mark.usefixtures("no_report")
+def test_the_tutorials_commands_run_on_a_tiny_model(cli, tmp_path, monkeypatch):
+    def answer(body):
+        prefix = body["messages"][-1]["content"] if body.get("continue_final_message") else ""
+        return said('payment" it is', prompt_tokens=9 + len(prefix))
+
+    monkeypatch.chdir(tmp_path)
+    recipe = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "tickets.toml"
+    small = {"model": tiny.save(tmp_path / "tiny", alphabet='ITabeinopstuy "?'), "grader_workers": 1}
+    recipe.write_text(tomli_w.dumps(tomllib.loads(recipe.read_text()) | small))
+    commands = re.findall(r"^curverl (.*)", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE)
+    with ChatServer() as server:
+        server.answer = answer
+        for command in commands:
+            quick = re.sub(r"--steps \d+", "--steps 1", command).replace("http://127.0.0.1:8080", server.url)
+            code, _, err = cli(*shlex.split(quick))
+            assert code == 0, err
+    served, shipped = (json.loads((tmp_path / f"evals/{name}/eval.json").read_text()) for name in ("served", "shipped"))
+    assert 0.2 < served["pass@1"]["value"] < 0.5 and shipped["pass@1"]["value"] == 0

@@ -49,6 +49,7 @@ class _Choice(NamedTuple):
 
 def data(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("source", metavar="DATA", help="A file, a folder, a hub name, a short name or a recipe.")
+    parser.add_argument("--config", metavar="RECIPE.toml", help="Read and ask DATA as this recipe would.")
     parser.add_argument("--json", action="store_true", help="Print one problem a line.")
     parser.add_argument("--to-verl", type=Path, metavar="OUT.parquet", help="Write the problems in verl's layout.")
     parser.add_argument("--rates", type=Path, metavar="EVAL", help="An evaluation of these problems, or its samples.")
@@ -60,7 +61,8 @@ def data(parser: Parser, arguments: list[str]) -> None:
     source, choice = values.pop("source"), _Choice(*map(values.pop, _Choice._fields))
     if choice.keep and not choice.rates:
         raise UserError("--keep needs pass rates; give --rates the folder that `curverl eval` wrote for this data")
-    recipe = read_recipe(Path(source)) if source.endswith(".toml") else {"data": source}
+    shared = read_recipe(Path(config)) | {"tasks": ()} if (config := values.pop("config")) else {}
+    recipe = shared | ({"data": "", **read_recipe(Path(source))} if source.endswith(".toml") else {"data": source})
     flags = _DataFlags.load({key: value for key, value in recipe.items() if key in _DataFlags.model_fields}, **values)
     writes = "--to" if choice.to else choice.to_verl and "--to-verl"
     if not (tasks := flags.task_settings()) or (writes and len(tasks) > 1):

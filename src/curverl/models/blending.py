@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from curverl.models import sources
 from curverl.models.adapters import load_adapter, merged
 from curverl.models.export import AdapterWriter, ModelWriter, bits_in
-from curverl.models.loading import _auto_class, lineage, load_model, load_tokenizer
+from curverl.models.loading import auto_class, lineage, load_model, load_tokenizer
 
 _CPU = torch.device("cpu")
 
@@ -57,7 +57,7 @@ def save_model(folder: Path, start: str, trained: str | None, share: float, dtyp
         narrowed = {n: x.bfloat16() for n, x in writer.unused.items() if x.dtype == torch.float32 and n not in wide}
         writer = replace(writer, unused={**writer.unused, **narrowed})
     writer.save_tensors(folder, tensors, dtype)
-    loader = _auto_class(start, model.config).__name__
+    loader = auto_class(start, model.config).__name__
     return Saved(is_exact, lost / added if added else None, loader)
 
 

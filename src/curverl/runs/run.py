@@ -18,7 +18,7 @@ _LOGS = ("metrics.jsonl", "completions.jsonl")
 _BY_BIN = ("weights", "pass_rate_histogram")
 
 
-def _checksum(path: Path) -> int:
+def checksum_of(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
@@ -28,7 +28,7 @@ def _checksum(path: Path) -> int:
 
 def _checksums(folder: Path) -> dict[str, int]:
     written = (file for file in sorted(folder.rglob("*")) if file.is_file() and file.name != "checksums.json")
-    return {str(file.relative_to(folder)): _checksum(file) for file in written}
+    return {str(file.relative_to(folder)): checksum_of(file) for file in written}
 
 
 class Run(Folder):

@@ -11,7 +11,7 @@ from curverl.errors import UserError
 from curverl.models import sources
 from curverl.models.fingerprint import BASE_RECORD, find_base, fingerprint
 from curverl.runs.eval_folder import EvalFolder
-from curverl.runs.run import Run, _checksum
+from curverl.runs.run import Run, checksum_of
 from curverl.training.settings import TrainConfig
 from curverl.workflows.recipe import is_hub_name
 
@@ -57,7 +57,7 @@ def _is_intact(folder: Path) -> bool:
         stored = jsonl.read_json(folder / "checksums.json") if folder.parent.name == "checkpoints" else {}
         needed = {name: checksum for name, checksum in stored.items() if not name.startswith("optimizer")}
         has_weights = sources.weight_files(folder) or sources.adapter_weight_files(folder)
-        if has_weights and all(_checksum(folder / name) == checksum for name, checksum in needed.items()):
+        if has_weights and all(checksum_of(folder / name) == checksum for name, checksum in needed.items()):
             return True
     log.warning("%s is damaged, and is not used", folder)
     return False
