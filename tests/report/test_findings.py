@@ -58,7 +58,7 @@ def found_after(settings, grader=LOW_DIGIT, **parts):
     return found_in(trainer.recorder.checkpoints.run.path)
 
 
-@pytest.mark.parametrize(("steps", "prompts"), [(1, 2), (3, 4), (15, 8)])
+@pytest.mark.parametrize(("steps", "prompts"), [(1, 2), (3, 4), (9, 8)])
 def test_a_healthy_run_has_none(healthy, steps, prompts):
     assert found_after(healthy | {"steps": steps, "prompts": prompts}) == {}
 

@@ -138,7 +138,7 @@ def _few_gradients(run: Trained, steps: Stretch) -> Iterator[Finding]:
     if share:
         advice += " Raise --refill-cap to fill a step." if run.config.get("refill") else " --refill draws more groups."
     evidence = (
-        f"Rewards differ in {share:.0%} of the {groups:,} groups of {recent}; {wrong:.0%} are at the lowest pass rate "
+        f"{share:.0%} of the {groups:,} groups of {recent} have one; {wrong:.0%} are at the lowest pass rate "
         f"and {right:.0%} at the highest."
     )
     yield Finding("few-gradients", "Few groups have a gradient", evidence, advice)
@@ -178,8 +178,8 @@ def _shaping_alone(run: Trained, steps: Stretch) -> Iterator[Finding]:
             yield Finding(
                 "shaping-alone",
                 "Shaping improves while correctness does not",
-                f"From {early} to {late}, {key} went from {before:.3g} to {after:.3g}, and the reward from {was:.2f} "
-                f"to {now:.2f}.",
+                f"{key} was {before:.3g} in {early}, and {after:.3g} in {late}. The reward went from {was:.2f} to "
+                f"{now:.2f}.",
                 "Read the samples for a way to earn the term without solving anything. Bring its weight in --shaping "
                 "nearer to 0, or pay it for right answers alone.",
             )
@@ -193,7 +193,7 @@ def _entropy_collapse(run: Trained, steps: Stretch) -> Iterator[Finding]:
         yield Finding(
             "entropy-collapse",
             "Entropy has collapsed",
-            f"It fell from {before:.2g} nats a token in {start} to {now:.2g} in {late}.",
+            f"It was {before:.2f} nats a token in {start}, and {now:.2f} in {late}.",
             "The model has all but stopped exploring. Lower --lr, or add --entropy-bonus or --kl.",
         )
 
