@@ -41,9 +41,10 @@ def llama_cpp(tmp_path):
 
 
 def test_llama_cpp_scores_as_the_local_engine_does(llama_cpp, tmp_path):
+    rows = [{"problem": f"What is {a} + {b}?", "answer": a + b} for a in range(1, 5) for b in range(6)]
     sums = {
-        "model": MODEL, "data": "arithmetic-test", "limit": 24, "instruction": "", "system_prompt": "Do the sum.",
-        "response_prefix": "Answer: \\boxed{", "stop": "}", "max_new_tokens": 4,
+        "model": MODEL, "data": rows, "instruction": "", "response_prefix": "Answer: ", "answer_format": "line",
+        "stop": ".", "max_new_tokens": 2,
     }  # fmt: skip
 
     def both(name, **settings):
@@ -61,4 +62,4 @@ def test_llama_cpp_scores_as_the_local_engine_does(llama_cpp, tmp_path):
         print(name, "served", served[name], "local", local[name])
         assert local[name]["low"] < served[name]["value"] < local[name]["high"]
         assert served[name]["low"] < local[name]["value"] < served[name]["high"]
-    assert 0 < served["pass@1"]["value"] < served["pass@8"]["value"]
+    assert 0.1 < served["pass@1"]["value"] < served["pass@8"]["value"]
