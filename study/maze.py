@@ -46,5 +46,9 @@ def run(folder, scratch, settings, split):
     return train_and_score(scratch, asking, settings | {"data": "maze", "prompts": 32}, evaluation)
 
 
-_VARIANTS = {"MaxRL": {"rule": "maxrl"}, "CurveRL with replay": {"rule": "curverl", "replay": True}}
-RUNG = Rung(_VARIANTS, (1e-3,), range(100, 101), range(5), 1200, prepare, run)
+_VARIANTS = {
+    "MaxRL": {"rule": "maxrl"},
+    "CurveRL with replay": {"rule": "curverl", "replay": True},
+    "MaxRL with replay": {"rule": "maxrl", "replay": True},
+}
+RUNG = Rung(_VARIANTS, (1e-3,), range(100, 101), range(2), 1200, prepare, run)

@@ -131,6 +131,8 @@ class Study:
 
     def chosen_rate(self, variant):
         """Of those within a point of the best pass@1, which is flat near its top, that with the best pass@64."""
+        if len(self.rung.rates) == 1:
+            return self.rung.rates[0]
         scores = {lr: self.search[variant, lr] for lr in self.rung.rates}
         best = max(first for first, _ in scores.values())
         return max((lr for lr in scores if scores[lr][0] >= best - 0.01), key=lambda lr: scores[lr][1])

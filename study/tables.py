@@ -86,17 +86,21 @@ def _test_tables(study, rates, title):
     return text
 
 
-def write_tables(study, search_only):
+def _search_table(study):
     rung = study.rung
     rows = [
         [v, *("{:.1f} / {:.1f}".format(*(100 * np.array(study.search[v, lr]))) for lr in rung.rates)]
         for v in rung.variants
     ]
-    text = "Learning-rate search on the dev problems, as pass@1 / pass@64:\n\n" + _markdown(
-        ["", *map("{:g}".format, rung.rates)], rows
-    )
     if "p^-2" in rung.variants:
         _frontier(study)
+    head = ["", *map("{:g}".format, rung.rates)]
+    return "Learning-rate search on the dev problems, as pass@1 / pass@64:\n\n" + _markdown(head, rows)
+
+
+def write_tables(study, search_only):
+    rung = study.rung
+    text = _search_table(study) if len(rung.rates) > 1 else ""
     if not search_only:
         text += _test_tables(
             study, {variant: study.chosen_rate(variant) for variant in rung.variants}, "its chosen rate"

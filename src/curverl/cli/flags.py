@@ -44,6 +44,8 @@ class Parser(argparse.ArgumentParser):
                     self.error(
                         "--data takes one source here; put several in one folder, or mix them as a recipe's [[tasks]]"
                     )
+                if name == "--endpoint":  # A URL may hold a key, so neither is shown.
+                    self.error("--endpoint takes one URL")
                 log.warning(
                     "%s takes one value, so %s is used and not %s", name, *map(excerpt, (given[-1], dropped[0]))
                 )

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from curverl.cli import printing
 from curverl.cli.flags import Parser
 from curverl.cli.printing import say
-from curverl.errors import UserError
 from curverl.jsonl import Row
 from curverl.settings import read_recipe
 from curverl.training.settings import TrainConfig
@@ -51,7 +50,7 @@ def _planner(config: TrainConfig, card: float | None, processes: int) -> tuple[T
     from curverl.models.settings import located
     from curverl.models.work import Machine
     from curverl.runs.run import weights_of
-    from curverl.tasks.tokenizing import USUAL_NEW_TOKENS
+    from curverl.tasks.tokenizing import USUAL_NEW_TOKENS, prompt_room
     from curverl.training.planning import Planner
 
     if card is None:
@@ -65,12 +64,7 @@ def _planner(config: TrainConfig, card: float | None, processes: int) -> tuple[T
     start = weights_of(located(config.model))
     text = load_config(lineage(start)[0], config.trust_remote_code).get_text_config()
     context = getattr(text, "max_position_embeddings", None) or 1 << 24
-    if (room := context - (config.max_new_tokens or min(USUAL_NEW_TOKENS, context // 4))) < 1:
-        raise UserError(
-            f"--max-new-tokens {config.max_new_tokens} leaves no room for a prompt in the model's context of "
-            f"{context} tokens; lower it"
-        )
-    prompt = min(config.max_prompt_tokens, room)
+    prompt = min(config.max_prompt_tokens, prompt_room(context, config.max_new_tokens))
     new_tokens = config.max_new_tokens or min(USUAL_NEW_TOKENS, context - prompt)
     chosen = config.model_copy(update={"precision": precision, "max_new_tokens": new_tokens})
     return chosen, Planner(start, config.trust_remote_code, machine, prompt)

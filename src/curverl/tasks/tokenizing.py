@@ -41,6 +41,16 @@ def _encode(texts: list[str], tokenizer: "PreTrainedTokenizerBase") -> list[list
     return [ids[:-1] if plain and len(ids) > 1 and ids[-1] == tokenizer.eos_token_id else ids for ids in encoded]
 
 
+def prompt_room(context: int, max_new_tokens: int | None) -> int:
+    """The tokens that a context leaves for a prompt."""
+    if (room := context - (max_new_tokens or min(USUAL_NEW_TOKENS, context // 4))) < 1:
+        raise UserError(
+            f"--max-new-tokens {max_new_tokens} leaves no room for a prompt in the model's context of "
+            f"{context} tokens; lower it"
+        )
+    return room
+
+
 def fit_prompts(
     task: Task,
     tokenizer: "PreTrainedTokenizerBase",
@@ -50,15 +60,10 @@ def fit_prompts(
 ) -> tuple[list[Prompt], int]:
     """The prompts that fit, and the length of a response, which if not given is what the context leaves."""
     context = context or 1 << 24
-    room = context - (max_new_tokens or min(USUAL_NEW_TOKENS, context // 4))
+    room = prompt_room(context, max_new_tokens)
     limit = min(room, max_prompt_tokens or room)
     cause = "--max-prompt-tokens" if limit < room else f"the model's context of {context} tokens less the response"
     fix = "raise --max-prompt-tokens" if limit < room else "lower --max-new-tokens"
-    if room < 1:
-        raise UserError(
-            f"--max-new-tokens {max_new_tokens} leaves no room for a prompt in the model's context of "
-            f"{context} tokens; lower it"
-        )
     _warn_of_second_template(task, tokenizer)
     problems = [problem for problem in task.problems if len(problem.text) <= limit * _MOST_CHARACTERS_A_TOKEN]
     prompts = []
