@@ -48,7 +48,7 @@ def test_code(run):
 
 def test_mixture(run, tmp_path):
     assert {"tasks/sums/reward", "tasks/quiz/reward"} <= run("mixture", "--eval-limit", 2).keys()
-    assert {sample["task"] for sample in read_lines(tmp_path / "run/after/samples.jsonl")} == {"sums"}
+    assert {sample["benchmark"] for sample in read_lines(tmp_path / "run/after/samples.jsonl")} == {"sums"}
 
 
 def test_the_manuals_script(model, tmp_path, monkeypatch, capsys):
