@@ -62,7 +62,9 @@ def data(parser: Parser, arguments: list[str]) -> None:
     if choice.keep and not choice.rates:
         raise UserError("--keep needs pass rates; give --rates the folder that `curverl eval` wrote for this data")
     shared = read_recipe(Path(config)) | {"tasks": ()} if (config := values.pop("config")) else {}
-    recipe = shared | ({"data": "", **read_recipe(Path(source))} if source.endswith(".toml") else {"data": source})
+    recipe = shared | (
+        {"data": "", **read_recipe(Path(source))} if source.lower().endswith(".toml") else {"data": source}
+    )
     flags = _DataFlags.load({key: value for key, value in recipe.items() if key in _DataFlags.model_fields}, **values)
     writes = "--to" if choice.to else choice.to_verl and "--to-verl"
     if not (tasks := flags.task_settings()) or (writes and len(tasks) > 1):

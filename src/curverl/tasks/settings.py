@@ -64,7 +64,7 @@ class MixtureSettings(Settings):
             try:
                 tasks.append(task := TaskSettings.load(table))
             except ValueError as error:
-                raise ValueError(f"in table {number}, {error}") from None
+                raise ValueError(f"in table {number}, {str(error).removeprefix('--')}") from None
             if not (task.name and task.data) or task.name in [other.name for other in tasks[:-1]]:
                 raise ValueError(f"table {number} needs `data`, and a `name` that no other has")
         return tuple(task.model_dump(mode="json", exclude_unset=True, exclude_none=True) for task in tasks)
