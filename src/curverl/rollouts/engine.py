@@ -23,6 +23,11 @@ class SamplingParams:
         return cls(*(getattr(settings, own.name) for own in fields(cls)))
 
 
+def stop_end(text: str, stops: Sequence[str]) -> int | None:
+    """Where the first stop text to end does so, or None if `text` holds none."""
+    return min((text.index(stop) + len(stop) for stop in stops if stop in text), default=None)
+
+
 @dataclass(frozen=True)
 class Request:
     """Rollouts of one prompt. Rollout `i` takes all its randomness from `(*key, i)`."""

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from curverl.models.end_tokens import end_tokens, stop_strings
 from curverl.models.network import Network
-from curverl.rollouts.engine import Rollout, SamplingParams
+from curverl.rollouts.engine import Rollout, SamplingParams, stop_end
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class StopCriteria:
             tail = self._decode(tokens[-self.tail_tokens(params) :])
             if any(stop in tail or stop.strip() == tail.strip() for stop in stops):
                 text = self._continuation(prompt, tokens)
-                if ends := [text.index(stop) + len(stop) for stop in stops if stop in text]:
-                    rollout.text = text[: min(ends)]
+                if (end := stop_end(text, stops)) is not None:
+                    rollout.text = text[:end]
                     return True
         if len(tokens) >= params.max_new_tokens:
             rollout.text, rollout.truncated = self._continuation(prompt, tokens), True

@@ -12,7 +12,7 @@ from curverl.errors import UserError
 from curverl.evaluation.samples import read_samples
 from curverl.models.end_tokens import closing_token, stop_strings
 from curverl.models.network import Network
-from curverl.rollouts.engine import SamplingParams
+from curverl.rollouts.engine import SamplingParams, stop_end
 from curverl.runs.eval_folder import EvalFolder
 from curverl.tasks.columns import lookup
 from curverl.tasks.task import Prompt, Response, Task
@@ -93,10 +93,10 @@ class Seeder:
         """As the policy would write it: after the response prefix, and up to a stop text or an end token."""
         tokenizer, text = self.network.tokenizer, completion.removeprefix(prompt.response_prefix)
         stops = (self.params.stop if prompt.stop is None else prompt.stop) + stop_strings(self.network.model)
-        ends = [text.index(stop) + len(stop) for stop in stops if stop in text]
-        tokens = tokenizer.encode(text[: min(ends, default=None)], add_special_tokens=False, verbose=False)
+        end = stop_end(text, stops)
+        tokens = tokenizer.encode(text[:end], add_special_tokens=False, verbose=False)
         written = prompt.response_prefix + str(tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-        tokens += [] if ends else closing_token(tokenizer)
+        tokens += closing_token(tokenizer) if end is None else []
         return Response(written, False, tokens, len(tokens), self.params.max_new_tokens)
 
 

@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from curverl.errors import UserError
 from curverl.grading.boxes import CLOSE_THOUGHT, OPEN_THOUGHT
 from curverl.rollouts.endpoint.access import hidden
-from curverl.rollouts.engine import Rollout, SamplingParams
+from curverl.rollouts.engine import Rollout, SamplingParams, stop_end
 
 _CUT_OFF = ("length", "model_length", "max_tokens")
 
@@ -61,8 +61,8 @@ class Reply(BaseModel):
             raise UserError("the endpoint's reply does not start with --response-prefix as given; leave that flag out")
         text = text.removeprefix(repeated)
         text = hidden(text.encode(errors="replace").decode(), is_completion=True)  # Half a surrogate pair is no text.
-        if ends := [text.index(stop) + len(stop) for stop in params.stop if stop in text]:
-            text, truncated = text[: min(ends)], False
+        if (end := stop_end(text, params.stop)) is not None:
+            text, truncated = text[:end], False
         return Rollout(request, index, text=text, truncated=truncated, unseen_tokens=self.tokens or 0)
 
     def doubts(self, params: SamplingParams) -> list[str]:
