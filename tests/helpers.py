@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -16,6 +18,26 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"the public data file ../shared/{name} is not beside this checkout")
     return path
+
+
+def loopback_only(*options):
+    """What to put before a command so that it reaches no other address. `options` are further ones of unshare."""
+    isolated = ["unshare", "-rn", *options, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
+        pytest.skip("a network namespace with loopback alone cannot be made here (it needs unshare and ip)")
+    return isolated
+
+
+def run_with_vllm(module, folder):
+    """Run a module that starts real vLLM, and return what it printed."""
+    if not os.environ.get("CURVERL_VLLM_PYTHON"):
+        pytest.skip("CURVERL_VLLM_PYTHON does not name a Python that has vLLM")
+    # With its own process ids, the server cannot outlive the test.
+    command = [*loopback_only("-pf", "--kill-child", "--mount-proc"), sys.executable, "-m", module, str(folder)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
 
 
 def read_lines(path):

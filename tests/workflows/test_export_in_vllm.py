@@ -1,28 +1,15 @@
 """The test runs this file again, as a program, inside a network namespace."""
 
 import json
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
-import pytest
-
-from tests.helpers import ROOT
+from tests.helpers import run_with_vllm
 
 
 def test_an_export_loads_and_stops_in_real_vllm(tmp_path):
-    if not os.environ.get("CURVERL_VLLM_PYTHON"):
-        pytest.skip("CURVERL_VLLM_PYTHON does not name a Python that has vLLM")
-    isolated = ["unshare", "-rnpf", "--kill-child", "--mount-proc", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("a network namespace with loopback alone cannot be made here (it needs unshare and ip)")
-    command = [*isolated, sys.executable, "-m", "tests.workflows.test_export_in_vllm", str(tmp_path)]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    print(result.stdout)
-    assert result.returncode == 0, result.stderr[-6000:]
+    run_with_vllm("tests.workflows.test_export_in_vllm", tmp_path)
 
 
 def main(home):

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import subprocess
 import sys
 
@@ -15,7 +14,7 @@ from verl.trainer.ppo.ray_trainer import compute_advantage
 
 from curverl import Estimator
 from curverl.advantages.rules import RULES
-from tests.helpers import ROOT, read_lines, shared, write_lines
+from tests.helpers import ROOT, loopback_only, read_lines, shared, write_lines
 from tests.integrations.verl.recipe import compose
 from tests.support import tiny
 
@@ -206,9 +205,7 @@ def test_doctor_says_whether_the_plug_in_loaded(cli, monkeypatch, plugins, code,
 
 def test_the_real_trainers_in_a_ray_actor(tmp_path):
     """Ray contacts outside addresses, so it runs where there are none."""
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("a network namespace with loopback alone cannot be made here (it needs unshare and ip)")
+    isolated = loopback_only()
     environment = os.environ | {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
