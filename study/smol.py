@@ -1,11 +1,11 @@
-"""SmolLM2-135M on the built-in sums, from a start that was rewarded for the answer's format alone."""
+"""SmolLM2-135M on 128 of the built-in sums, eight times over, from a start that was rewarded for format alone."""
 
 from pathlib import Path
 
 import curverl
 from curverl.workflows.demo import RECIPE
 from study.language import train_and_score
-from study.protocol import RULES, Rung
+from study.protocol import Rung
 
 _ASKING = {key: RECIPE[key] for key in ("system_prompt", "response_prefix", "max_new_tokens")}
 _WELL_FORMED = f"{Path(__file__).with_name('graders.py')}:well_formed"
@@ -19,10 +19,10 @@ def prepare(folder):
 
 
 def run(folder, scratch, settings, split):
-    asking, training = _ASKING | {"model": folder / "start/model"}, settings | {"data": "arithmetic", "prompts": 16}
-    return train_and_score(
-        scratch, asking, training, {"data": f"arithmetic-{split}", "limit": 64 if split == "dev" else 128}
-    )
+    asking, training = _ASKING | {"model": folder / "start/model"}, {"data": "arithmetic", "limit": 128, "prompts": 16}
+    evaluation = {"data": f"arithmetic-{split}", "limit": 256, "temperature": 1, "top_p": 1}
+    return train_and_score(scratch, asking, settings | training, evaluation)
 
 
-RUNG = Rung(RULES, (1e-5, 3e-5), range(100, 101), range(3), 20, prepare, run, reports_every_rate=True)
+_VARIANTS = {"MaxRL": {"rule": "maxrl"}, "CurveRL with replay": {"rule": "curverl", "replay": True}}
+RUNG = Rung(_VARIANTS, (2e-5,), range(0), range(3), 64, prepare, run)
