@@ -11,6 +11,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 GRADERS = Path(__file__).with_name("graders.py")
 ALPHABET = "0123456789+-x?{}\n Whatis"
+needs_compiler = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which(os.environ.get("CXX", "c++")), reason="it needs a C++ compiler on Linux"
+)
 
 
 def shared(name):

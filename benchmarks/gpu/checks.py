@@ -69,7 +69,7 @@ def burst_is_replayed_without_waiting(device, precision):
     params = SamplingParams(40, top_p=0.9, repetition_penalty=1.1)
     with closing(Batch(scheduler, REQUESTS, params)) as batch, engine.network.own_attention(), torch.inference_mode():
         batch.schedule()
-        batch.decode()
+        batch.take(*batch.decoder.burst())
         passes.clear()
         torch.cuda.set_sync_debug_mode("error")
         try:

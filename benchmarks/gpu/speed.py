@@ -172,11 +172,11 @@ class Bench:
         with (
             closing(Batch(scheduler, requests, SamplingParams(length + (bursts + 2) * burst))) as batch,
             network.own_attention(),
-            patches.applied(patches.frozen_linears(network, rows), patches.lean_norms(network)),
+            patches.applied(patches.for_sampling(network, rows)),
             torch.inference_mode(),
         ):
             batch.schedule()
             batch.rows[LENGTH][:], batch.rows[TOKEN][:] = length, np.arange(rows)
-            times = [self.timed(lambda: (batch.schedule(), batch.decode()))[0] for _ in range(1 + bursts)]
+            times = [self.timed(batch.advance)[0] for _ in range(1 + bursts)]
             assert len(batch.rows) == rows, "rollouts were set aside"
         return np.mean(times[1:]) / burst, rows * (length + (1 + bursts / 2) * burst) + len(requests) * len(prompt)

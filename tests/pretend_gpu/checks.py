@@ -77,8 +77,8 @@ def test_each_way_of_waiting_is_counted():
 
 
 def test_replayed_bursts_draw_a_cpus_rollouts_and_wait_twice_each(engine, expected, monkeypatch):
-    bursts, real, waits, replays = [], Batch.decode, CARD.waits, Graph.replays
-    monkeypatch.setattr(Batch, "decode", lambda batch: bursts.append(len(batch.waiting)) or real(batch))
+    bursts, real, waits, replays = [], Batch.take, CARD.waits, Graph.replays
+    monkeypatch.setattr(Batch, "take", lambda *given: bursts.append(1) or real(*given))
     assert tokens(engine) == expected
     assert CARD.waits - waits == 2 * len(bursts)
     assert Graph.replays - replays > 8 * len(bursts)

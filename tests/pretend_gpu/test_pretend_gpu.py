@@ -1,14 +1,12 @@
-import os
-import shutil
 import sys
 
 import pytest
 import torch
 
-from tests.helpers import start
+from tests.helpers import needs_compiler, start
 
 
-@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "c++")), reason="the pretend GPU needs a C++ compiler")
+@needs_compiler
 @pytest.mark.skipif(
     sys.platform != "linux" or torch.backends.cuda.is_built(),
     reason="the pretend GPU needs torch's CPU build for Linux",

@@ -5,6 +5,7 @@ import torch
 from curverl.learner.batch import Completion, Objective, Sequences
 from curverl.learner.loss import PolicyGradient
 from curverl.learner.passes import Passes
+from curverl.models import fusion
 from curverl.models.hardware import DTYPES, choose_budgets
 from curverl.models.network import Network
 from curverl.rollouts.engine import Request, SamplingParams
@@ -14,7 +15,7 @@ from tests.support import plain, tiny
 REQUESTS = [Request(list(range(5, 5 + length)), (0, slot), range(5)) for slot, length in enumerate((11, 1, 4, 20))]
 
 
-def network_for(family, device="cpu", precision="fp32", lora_rank=0, changes=None):
+def network_for(family, device="cpu", precision="fp32", lora_rank=0, changes=None, compile="off"):
     """Weights large enough that every part of the model matters, and few enough tokens that rollouts end."""
     model = tiny.model(family, vocab_size=40, initializer_range=0.2, **changes or {}).to(device)
     if lora_rank:
@@ -24,7 +25,9 @@ def network_for(family, device="cpu", precision="fp32", lora_rank=0, changes=Non
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.2)
-    return Network(model, tiny.tokenizer("Ad 1230,thenak7wy.Wislf?bcgjmopqruvxz_"), DTYPES[precision])
+    network = Network(model, tiny.tokenizer("Ad 1230,thenak7wy.Wislf?bcgjmopqruvxz_"), DTYPES[precision])
+    fusion.choose(network, compile, 0)
+    return network
 
 
 def engine_for(*arguments, budget=None, **options):

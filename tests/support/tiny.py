@@ -36,6 +36,7 @@ OTHERS = {
     "gpt_oss": _SIZES | {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1},
     "llama4_text": _SIZES | {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2},
     "phi3": _SIZES,
+    "qwen2": _SIZES,
     "gemma4_text": _SIZES
     | {
         "head_dim": 8,

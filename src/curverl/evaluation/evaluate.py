@@ -97,10 +97,11 @@ def _evaluate(config: EvalConfig, graders: ExitStack) -> Row:
 
 def frozen_engine(weights: str, evaluator: "Evaluator", tokenizer: "PreTrainedTokenizerBase") -> "RolloutEngine":
     """A local engine on these weights, for this evaluator's prompts."""
-    from curverl.models import hardware
+    from curverl.models import fusion, hardware
     from curverl.models.policy import frozen_network
     from curverl.rollouts.local.engine import LocalEngine
 
     network = frozen_network(weights, evaluator.config.part(ModelSettings), tokenizer)
     evaluator.check_prompts(network)
+    fusion.choose(network, evaluator.config.compile, evaluator.most_tokens)
     return LocalEngine(network, hardware.choose_budgets(network, evaluator.config.sample_budget)[0])

@@ -65,6 +65,12 @@ class Evaluator:
         """Tokens of a prompt with its response."""
         return max(len(p.tokens) for own in self.prompts.values() for p in own) + (self.config.max_new_tokens or 0)
 
+    @property
+    def most_tokens(self) -> int:
+        """Of all prompts and responses."""
+        responses = self.config.samples * (self.config.max_new_tokens or 0)
+        return sum(len(prompt.tokens) + responses for own in self.prompts.values() for prompt in own)
+
     def check_prompts(self, network: "Network") -> None:
         from curverl.models import limits
 

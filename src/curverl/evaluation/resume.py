@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 # What may differ when an evaluation goes on. The model and the tasks are compared apart.
 _FREE = {
-    "samples", "k", "majority", "out", "device", "sample_budget", "trust_remote_code", "model", "tasks",
+    "samples", "k", "majority", "out", "device", "compile", "sample_budget", "trust_remote_code", "model", "tasks",
     *TaskSettings.model_fields,
 }  # fmt: skip
 

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _LOCAL = {
     "device": "the server places the model",
     "precision": "the server chooses the arithmetic",
+    "compile": "the server runs the model",
     "trust_remote_code": "the server loads the model",
     "sample_budget": "the server keeps the cache",
     "max_prompt_tokens": "only the server can count a prompt's tokens",

@@ -26,7 +26,7 @@ def shared_prefix_pass(
     Activations are held for `budget` tokens at most. Where a prompt and one completion exceed that, layers
     are recomputed in the backward pass instead.
     """
-    head = Head(network.head, network.dtype, network.logit_cap, temperature)
+    head = Head(network.head, network.dtype, network.logit_cap, temperature, network.is_native)
     logprobs: list[Tensor] = []
     # Prefixes take the share of the budget that they have of the tokens, so both passes run on full packs.
     prompt_tokens = sum(len(group.prompt) for group in groups)
@@ -35,9 +35,7 @@ def shared_prefix_pass(
     prefix_budget = min(budget, 2 * full_pack) * prompt_tokens // max(1, prompt_tokens + completion_tokens)
     with (
         network.own_attention(),
-        patches.applied(
-            patches.accumulating_linears(network), patches.lean_adapters(network), patches.lean_norms(network)
-        ),
+        patches.applied(patches.for_gradient(network)),
         torch.set_grad_enabled(objective is not None),
         patches.sparse_embeddings(network),
     ):

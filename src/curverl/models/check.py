@@ -1,5 +1,6 @@
 """The start-up check that a fast path computes what the model's stock code computes, on the device in use."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,8 @@ from curverl.models.widening import widened
 from curverl.ops import private
 from curverl.ops.attention import Layer
 from curverl.ops.toolchain import triton_obstacle
+
+log = logging.getLogger(__name__)
 
 Gap = Callable[[Network], float]  # between a fast path and the plain one
 
@@ -29,7 +32,18 @@ def prompts(network: Network) -> list[list[int]]:
 
 
 def obstacle(network: Network, logprob_gap: Gap, gradient_gap: Gap | None = None) -> str | None:
-    """Why a fast path cannot serve this model, or None if it can."""
+    """Why a fast path cannot serve this model, or None if it can. If only fusing is to blame, that is turned off."""
+    reason = _obstacle(network, logprob_gap, gradient_gap)
+    if reason and network.is_fused:
+        network.is_fused = False
+        if not _obstacle(network, logprob_gap, gradient_gap):
+            log.warning("The model runs unfused, which is slower, because when fused %s", reason)
+            return None
+        network.is_fused = True
+    return reason
+
+
+def _obstacle(network: Network, logprob_gap: Gap, gradient_gap: Gap | None) -> str | None:
     if network.device.type == "cuda":
         triton_obstacle(network.device)  # Where Triton cannot run, this keeps torch's own operations off it.
     try:

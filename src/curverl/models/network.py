@@ -29,9 +29,11 @@ AttentionInterface.register(_ATTENTION_NAME, _dispatch)
 
 
 class Network:
-    def __init__(self, policy: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype) -> None:
+    def __init__(
+        self, policy: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, is_fused: bool = False
+    ) -> None:
         """`policy` may be a peft model around the stock one. `dtype` is that of the arithmetic, not of the weights."""
-        self.policy, self.tokenizer, self.dtype = policy, tokenizer, dtype
+        self.policy, self.tokenizer, self.dtype, self.is_fused = policy, tokenizer, dtype, is_fused
         self.model = model = (policy.get_base_model() if hasattr(policy, "get_base_model") else policy).eval()
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
@@ -40,8 +42,13 @@ class Network:
         self.logit_cap: float | None = getattr(self.config, "final_logit_softcapping", None)
         self.context: int | None = getattr(self.config, "max_position_embeddings", None)
 
+    @property
+    def is_native(self) -> bool:
+        """Whether it runs on our kernels for a CPU."""
+        return self.is_fused and self.device.type == "cpu"
+
     def computing_in(self, dtype: torch.dtype) -> "Network":
-        return Network(self.policy, self.tokenizer, dtype)
+        return Network(self.policy, self.tokenizer, dtype, self.is_fused)
 
     def autocast(self) -> AbstractContextManager[object]:
         is_half = self.dtype != torch.float32

@@ -1,6 +1,6 @@
 """Faster or leaner forward passes, swapped into a stock model for the length of a block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from curverl.models.fusion import fused_layers, siblings
 from curverl.models.network import Network
 from curverl.ops import private
 from curverl.ops.linear import AccumulatingLinear, fastest_product, frozen_linear
@@ -24,14 +25,35 @@ Forwards = dict[nn.Module, Callable[..., object]]
 @contextmanager
 def applied(*patches: Forwards) -> Iterator[None]:
     """Each module runs its replacement inside this block."""
-    replaced = [(vars(module), forward) for patch in patches for module, forward in patch.items()]
-    for attributes, forward in replaced:
-        attributes["forward"] = forward
+    forwards = {module: forward for patch in patches for module, forward in patch.items()}
+    outer = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for attributes, _ in replaced:
-            del attributes["forward"]
+        for module in forwards:
+            del vars(module)["forward"]
+        for module, forward in outer.items():
+            vars(module)["forward"] = forward
+
+
+def for_sampling(network: Network, rows: int) -> Forwards:
+    """About this many rows are decoded at once."""
+    if network.dtype.itemsize > network.head.weight.dtype.itemsize:
+        return _between_products(network)  # The start-up check of a bf16 model has no room for all weights in fp32.
+    if not network.is_native:
+        return frozen_linears(network, rows) | _between_products(network)
+    joint = {module for layer in network.model.base_model.layers for own in siblings(layer) for module in own}
+    return frozen_linears(network, rows, joint) | fused_layers(network, partial(_frozen_together, network, rows))
+
+
+def for_gradient(network: Network) -> Forwards:
+    return accumulating_linears(network) | lean_adapters(network) | _between_products(network)
+
+
+def _between_products(network: Network) -> Forwards:
+    return fused_layers(network) if network.is_fused else lean_norms(network)
 
 
 def _linears(network: Network) -> list[nn.Linear]:
@@ -43,18 +65,27 @@ def _adapted(network: Network) -> set[nn.Module]:
     return {module for module in network.model.modules() if type(getattr(module, "base_layer", None)) is nn.Linear}
 
 
-def frozen_linears(network: Network, rows: int) -> Forwards:
+def _frozen(module: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Its weight and bias. On a CPU an adapter is folded in; a GPU has no room for a second base."""
+    weight = module.weight.detach()
+    if hasattr(module, "base_layer") and weight.is_cpu:
+        weight = weight + module.get_delta_weight("default").detach()
+    return weight.to(dtype), None if module.bias is None else module.bias.detach().to(dtype)
+
+
+def _frozen_together(network: Network, rows: int, modules: Sequence[nn.Module]) -> Callable[[Tensor], Sequence[Tensor]]:
+    weights, biases = zip(*(_frozen(module, network.dtype) for module in modules), strict=True)
+    linear = frozen_linear(torch.cat(weights), None if biases[0] is None else torch.cat(biases), rows)
+    sizes = [len(weight) for weight in weights]
+    return lambda x: linear(x).split_with_sizes(sizes, 1)
+
+
+def frozen_linears(network: Network, rows: int, skipped: Collection[nn.Module] = ()) -> Forwards:
     """Cast and pack each weight once, for sampling about this many rows."""
-    if network.dtype.itemsize > network.head.weight.dtype.itemsize:
-        return {}  # The start-up check of a bf16 model, which has no room for all its weights in fp32.
 
     def freeze(module: Any) -> Callable[[Tensor], Tensor]:
-        weight = module.weight.detach()
-        if module in adapted and weight.is_cpu:
-            weight = weight + module.get_delta_weight("default").detach()
-        bias = None if module.bias is None else module.bias.detach().to(network.dtype)
-        linear = frozen_linear(weight.to(network.dtype), bias, rows)
-        if module not in adapted or weight.is_cpu:
+        linear = frozen_linear(*_frozen(module, network.dtype), rows)
+        if module not in adapted or network.device.type == "cpu":
             return linear
         down, up = (half["default"].weight.detach().to(network.dtype) for half in (module.lora_A, module.lora_B))
 
@@ -65,10 +96,9 @@ def frozen_linears(network: Network, rows: int) -> Forwards:
 
         return with_adapter
 
-    # On a CPU a LoRA layer becomes one product, with its adapter folded in. A GPU has no room for a second base.
     adapted = _adapted(network)
     inner = {module for layer in adapted for module in layer.modules()}
-    return {module: freeze(module) for module in (set(_linears(network)) - inner) | adapted}
+    return {module: freeze(module) for module in (set(_linears(network)) - inner) | adapted if module not in skipped}
 
 
 def accumulating_linears(network: Network) -> Forwards:

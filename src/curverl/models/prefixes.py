@@ -13,6 +13,7 @@ from torch import Tensor
 
 from curverl.models.network import Network
 from curverl.ops.attention import Attention
+from curverl.ops.native.attention import NativePackedAttention
 from curverl.ops.packed_attention import PackedAttention, PrefixCache, Span
 
 T = TypeVar("T")
@@ -43,6 +44,12 @@ class Piece:
     offset: int = 0
 
 
+def packed_attention(
+    network: Network, spans: list[Span], prefixes: PrefixCache, record: PrefixCache | None = None
+) -> PackedAttention:
+    return (NativePackedAttention if network.is_native else PackedAttention)(spans, prefixes, record)
+
+
 def run_pieces(network: Network, pieces: Sequence[Piece], attention: Attention) -> Tensor:
     """The last hidden state of the pieces' tokens, end to end in one row."""
     tokens = [token for piece in pieces for token in piece.tokens]
@@ -56,7 +63,7 @@ def read_prefixes(network: Network, prompts: Sequence[Sequence[int]]) -> PrefixC
     prefixes: PrefixCache = {}
     if any(piece.tokens for piece in pieces):
         spans = [Span(0, 0, [len(piece.tokens)]) for piece in pieces]
-        run_pieces(network, pieces, PackedAttention(spans, {}, record=prefixes))
+        run_pieces(network, pieces, packed_attention(network, spans, {}, record=prefixes))
     return prefixes
 
 
@@ -67,4 +74,4 @@ def continue_prefixes(network: Network, pieces: Sequence[Piece], prefixes: Prefi
         for (prefix, offset), run in groupby(pieces, lambda piece: (piece.prefix, piece.offset))
         for lengths in batches([len(piece.tokens) for piece in run], int, _SHORT_SPAN)
     ]
-    return run_pieces(network, pieces, PackedAttention(spans, prefixes, record=None))
+    return run_pieces(network, pieces, packed_attention(network, spans, prefixes))

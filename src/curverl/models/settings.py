@@ -15,6 +15,8 @@ class ModelSettings(Settings):
     """auto, cpu, cuda or cuda:N."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """Of the arithmetic; trained weights are fp32. auto takes bf16 where it is faster; fp16 is for older cards."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """Fuse Llama's and Qwen's layers into compiled kernels. auto does when the work is long enough to repay that."""
     trust_remote_code: bool = False
     """Allow a model that brings its own Python code to run it."""
     sample_budget: int | None = Field(None, ge=1)

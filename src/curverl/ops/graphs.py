@@ -46,7 +46,7 @@ class Graphs:
             self._graphs.pop().reset()
 
     def _record(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> str | None:
-        # This first run also compiles kernels and allocates workspaces, which a recording must not see.
+        function(inputs)  # This compiles and tunes kernels, which waits, and allocates workspaces.
         if _waits_for_the_device(lambda: function(inputs)):
             return "this model reads a value from the GPU as it runs"
         self._graphs.append(graph := torch.cuda.CUDAGraph())

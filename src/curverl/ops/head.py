@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from curverl.ops.linear import add_product, fastest_product
+from curverl.ops.native.softmax import Softmax
 
 # (log-probabilities, entropies if wanted), each (tokens,) -> a loss's derivatives by them
 Derivatives = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor | None]]
@@ -17,8 +18,10 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
 
 
 class Head:
-    def __init__(self, layer: nn.Linear, dtype: torch.dtype, cap: float | None, temperature: float) -> None:
-        self.layer, self.cap, self.temperature = layer, cap, temperature
+    def __init__(
+        self, layer: nn.Linear, dtype: torch.dtype, cap: float | None, temperature: float, is_native: bool
+    ) -> None:
+        self.layer, self.cap, self.temperature, self.is_native = layer, cap, temperature, is_native and not cap
         self.weight = layer.weight.detach().to(dtype)
         self.bias = None if layer.bias is None else layer.bias.detach().to(dtype)
         self.product = fastest_product(layer.weight.device, dtype)
@@ -28,8 +31,22 @@ class Head:
         self, hidden_TD: Tensor, target_T: Tensor, derivatives: Derivatives | None, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The targets' log-probabilities. Given `derivatives`, also the gradient of `hidden_TD`; its own is added."""
-        hidden_TD, target_T1 = hidden_TD.to(self.weight.dtype), target_T[:, None]
-        logits = soft_cap(self.product(hidden_TD, self.weight, self.bias).float(), self.cap)
+        hidden_TD, by_logits = hidden_TD.to(self.weight.dtype), self._by_kernels if self.is_native else self._by_torch
+        logp_T, grad = by_logits(self.product(hidden_TD, self.weight, self.bias), target_T, derivatives, with_entropy)
+        if grad is None:
+            return logp_T, None
+        weight, bias = self.layer.weight, self.layer.bias
+        if bias is not None and bias.requires_grad:
+            bias.grad = grad.sum(0, dtype=bias.dtype) + (0 if bias.grad is None else bias.grad)
+        grad = grad.to(self.weight.dtype)
+        if weight.requires_grad:
+            add_product(weight, grad.T, hidden_TD)
+        return logp_T, grad @ self.weight
+
+    def _by_torch(
+        self, logits: Tensor, target_T: Tensor, derivatives: Derivatives | None, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        logits, target_T1 = soft_cap(logits.float(), self.cap), target_T[:, None]
         cap_slope = 1 - (logits / self.cap).square_() if self.cap else None
         if self.temperature != 1:
             logits /= self.temperature
@@ -51,11 +68,20 @@ class Head:
         grad.scatter_add_(1, target_T1, by_logp_T1)
         if cap_slope is not None:
             grad *= cap_slope
+        return logp_T, grad
 
-        weight, bias = self.layer.weight, self.layer.bias
-        if bias is not None and bias.requires_grad:
-            bias.grad = grad.sum(0) if bias.grad is None else bias.grad + grad.sum(0)
-        grad = grad.to(self.weight.dtype)
-        if weight.requires_grad:
-            add_product(weight, grad.T, hidden_TD)
-        return logp_T, grad @ self.weight
+    def _by_kernels(
+        self, logits: Tensor, target_T: Tensor, derivatives: Derivatives | None, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        softmax, row_T = Softmax(logits, self.temperature), torch.arange(len(logits))
+        logp_T = softmax.logprobs(row_T, target_T)
+        if derivatives is None:
+            return logp_T, None
+        by_logp_T, by_entropy_T = derivatives(logp_T, softmax.entropy_T if with_entropy else None)
+        slope_T = torch.zeros_like(logp_T) if by_entropy_T is None else by_entropy_T / -self.temperature
+        base_T = slope_T * softmax.entropy_T - by_logp_T / self.temperature
+        grad = softmax.into_weighted(base_T, slope_T)
+        # Where p is near 1 the target's two terms cancel, so they are added before they are rounded to 16 bits.
+        at_target_T = logp_T.exp() * (base_T + slope_T * logp_T) + by_logp_T / self.temperature
+        grad[row_T, target_T] = at_target_T.to(grad.dtype)
+        return logp_T, grad

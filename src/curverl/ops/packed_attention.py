@@ -51,13 +51,18 @@ class PackedAttention:
         self._bounds: Tensor | None = None
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        own = list(zip(key.split(self.sizes, 2), value.split(self.sizes, 2), strict=True))
         if self.record is not None:
-            self.record.setdefault(layer.module, own)  # A recomputed layer calls again.
+            self.record.setdefault(layer.module, self._by_span(key, value))  # A recomputed layer calls again.
+        return self._attended(layer, query, key, value)
+
+    def _by_span(self, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(key.split(self.sizes, 2), value.split(self.sizes, 2), strict=True))
+
+    def _attended(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if _fits_flash(layer, key, value) and (flash := private.find(private.CUDA_FLASH)):
             return self._flash(flash, layer, query, key, value)
         outputs = []
-        for span, q, (k, v) in zip(self.spans, query.split(self.sizes, 2), own, strict=True):
+        for span, q, (k, v) in zip(self.spans, query.split(self.sizes, 2), self._by_span(key, value), strict=True):
             if span.offset:
                 prefix_k, prefix_v = self.prefixes[layer.module][span.prefix]
                 k, v = torch.cat([prefix_k, k], 2), torch.cat([prefix_v, v], 2)

@@ -15,6 +15,7 @@ NORM_BACKWARD = "torch:ops.aten.native_layer_norm_backward"
 ONEDNN_LINEAR = "torch:ops.mkldnn._linear_pointwise"
 ONEDNN_PACK = "torch:ops.mkldnn._reorder_linear_weight"
 ONEDNN_HAS_BF16 = "torch:ops.mkldnn._is_mkldnn_bf16_supported"
+COMPILER_SETTINGS = "torch._dynamo:config.patch"
 DECODER_LAYER = "transformers.modeling_layers:GradientCheckpointingLayer"
 STORED_NAMES = "transformers.core_model_loading:revert_weight_conversion"
 

@@ -36,6 +36,7 @@ class Request:
     key: tuple[int, ...]
     rollouts: Sequence[int]
     conversation: "Conversation | None" = None  # for an engine that takes no tokens
+    expected_tokens: int = 0  # of its longest rollout. The longest start first, since a call waits for its last.
 
 
 @dataclass

@@ -16,7 +16,7 @@ from curverl.learner.loss import ImportanceWeighted, Loss, PolicyGradient
 from curverl.learner.optimiser import Optimiser
 from curverl.learner.passes import Passes
 from curverl.learner.settings import OptimiserSettings
-from curverl.models import hardware
+from curverl.models import fusion, hardware
 from curverl.models.limits import check_prompts
 from curverl.models.loading import load_tokenizer
 from curverl.models.network import Network
@@ -92,6 +92,9 @@ def assembled(
         check_prompts([prompt.tokens for prompt in prompts], new_tokens, network)
         if evaluator:
             evaluator.check_prompts(network)
+        group_tokens = sum(len(prompt.tokens) for prompt in prompts) // len(prompts) + config.rollouts * new_tokens
+        tokens = config.steps * config.prompts * group_tokens
+        fusion.choose(network, config.compile, tokens + (evaluator.most_tokens if evaluator else 0), tokens)
         sample_budget, train_budget = memory.budgets(network)
         if config.rollout_server and not make_engine:
             longest = max(longest_prompt + new_tokens, evaluator.longest if evaluator else 0)
@@ -99,6 +102,8 @@ def assembled(
         else:
             engine = (make_engine or LocalEngine)(network, sample_budget)
         passes = Passes(network, train_budget)
+        if reference:
+            reference.is_fused = network.is_fused
         chosen = {"sample_budget": sample_budget, "train_budget": train_budget}
         config = config.model_copy(update=chosen | {"device": config.device if ":" in config.device else device.type})
         kernel = world.on_main(

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _FREE = {
     "steps", "out", "save_every", "keep_checkpoints", "keep_every", "tracker", "device", "sample_budget",
     "train_budget", "trust_remote_code", "model", "rule", "rule_options", "rollout_server", "rollout_folder", "tasks",
-    *TaskSettings.model_fields,
+    "compile", *TaskSettings.model_fields,
 }  # fmt: skip
 
 

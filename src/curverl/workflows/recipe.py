@@ -12,7 +12,7 @@ from curverl.training.settings import TrainConfig
 
 _OF_THE_MACHINE = {
     "out", "device", "sample_budget", "train_budget", "grader_workers", "tracker", "rollout_server", "rollout_folder",
-    "no_sandbox", "trust_remote_code", "save_every", "keep_checkpoints", "keep_every",
+    "no_sandbox", "trust_remote_code", "save_every", "keep_checkpoints", "keep_every", "compile",
 }  # fmt: skip
 _PROMPT = {"instruction", "system_prompt", "response_prefix", "stop", "prompt_template"}
 _SECRET = re.compile(r"(?:^|[_-])(?:api_?key|key|token|secret|password|auth\w*|credentials?)$", re.IGNORECASE)

@@ -2,18 +2,21 @@
 
 import heapq
 from collections.abc import Iterable
+from typing import Literal
 
 from torch import Tensor, nn
 
 from curverl.ops.attention import Stores
 
+AttentionKind = Literal["torch", "native", "triton"]
+
 
 class PagedCache:
     """Blocks count from 1. The lowest free one is taken first, so a CPU never touches the pages that it can spare."""
 
-    def __init__(self, blocks: int, block: int, transposed_keys: bool) -> None:
-        """`block` is the tokens of a block. `transposed_keys` is for the attention that wants a row's keys so."""
-        self.blocks, self.block, self._transposed_keys = blocks, block, transposed_keys
+    def __init__(self, blocks: int, block: int, attention: AttentionKind) -> None:
+        """`block` is the tokens of a block. Keys are laid out as this kind of attention reads them."""
+        self.blocks, self.block, self.attention = blocks, block, attention
         self._layers: dict[nn.Module, Stores] = {}
         self._returned: list[int] = []  # a heap
         self._highest = self._cleared = 0
@@ -45,8 +48,8 @@ class PagedCache:
             keys, values = (x.new_empty(1 + self.blocks, x.shape[1], self.block, x.shape[3]) for x in (key, value))
             for store in keys, values:
                 store[: self._cleared + 1].zero_()
-            own_keys = keys.view(keys.mT.shape).mT if self._transposed_keys else keys
-            self._layers[module] = Stores(keys, own_keys, values)
+            own_keys = keys if self.attention == "triton" else keys.view(keys.mT.shape).mT
+            self._layers[module] = Stores(own_keys if self.attention == "native" else keys, own_keys, values)
         return self._layers[module]
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from curverl.models.network import Network
 from curverl.ops import decode_torch
 from curverl.ops.attention import Attention, Layout
 from curverl.ops.graphs import Graphs
+from curverl.ops.native.attention import decoding
 from curverl.ops.transfer import upload
 from curverl.rollouts.local.limits import BatchLimits
 from curverl.rollouts.local.rows import HISTORY, LENGTH, TOKEN, Rows
@@ -78,8 +79,8 @@ class Decoder:
     def _attention(self, standing: Tensor) -> Attention:
         own = 3 + self.rows.prefix_width
         layout = Layout(standing[:, 1], standing[:, 2], standing[:, 3:own], standing[:, own:])
-        if not self.limits.triton:
-            return decode_torch.attention(self.rows.cache.of, layout)
+        if (kind := self.rows.cache.attention) != "triton":
+            return (decoding if kind == "native" else decode_torch.attention)(self.rows.cache.of, layout)
         from curverl.ops import decode_triton  # Triton comes with PyTorch's CUDA builds only.
 
         return decode_triton.attention(self.rows.cache.of, layout)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from curverl.models.network import Network
-from curverl.models.prefixes import Piece, batches, run_pieces
+from curverl.models.prefixes import Piece, batches, packed_attention, run_pieces
 from curverl.ops.attention import Layer
-from curverl.ops.packed_attention import PackedAttention, Span
+from curverl.ops.packed_attention import Span
 from curverl.ops.transfer import upload
 from curverl.rollouts.local.cache import PagedCache
 
@@ -55,7 +55,7 @@ def _fill(network: Network, cache: PagedCache, pack: list[tuple[Stretch, range]]
         return torch.split(store[blocks, :, places].transpose(0, 1)[None], lengths, 2)
 
     pieces = [Piece(s.tokens[part.start : part.stop], n, s.offset + part.start) for n, (s, part) in enumerate(pack)]
-    packed = PackedAttention([Span(piece.prefix, piece.offset, [len(piece.tokens)]) for piece in pieces], {}, None)
+    packed = packed_attention(network, [Span(piece.prefix, piece.offset, [len(piece.tokens)]) for piece in pieces], {})
     new, earlier = slots(pack), slots([(stretch, range(part.start)) for stretch, part in pack])
     behind = slots([(stretch.prefix or stretch, range(stretch.offset)) for stretch, _ in pack])
 

@@ -8,10 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from curverl.ops.native.softmax import Softmax
 from curverl.ops.transfer import upload
 from curverl.rollouts.engine import Request, SamplingParams
 
 _NUCLEUS_GUESS = 128
+
+
+class _Softmax:
+    """As `Softmax`, in torch's own operations."""
+
+    def __init__(self, logits_TV: Tensor, temperature: float) -> None:
+        self._logp_TV = (logits_TV if temperature == 1 else logits_TV / temperature).log_softmax(-1)
+        self._probs_TV = self._logp_TV.exp()
+        self.entropy_T = -torch.linalg.vecdot(self._probs_TV, self._logp_TV)
+
+    def logprobs(self, row_R: Tensor, token_R: Tensor) -> Tensor:
+        return self._logp_TV[row_R, token_R]
+
+    def probabilities(self) -> Tensor:
+        return self._probs_TV
 
 
 class Sampler:
@@ -21,8 +37,8 @@ class Sampler:
     an inverse CDF, a race almost never changes its winner when batching changes the logits' rounding.
     """
 
-    def __init__(self, params: SamplingParams, vocabulary: int) -> None:
-        self.params = params
+    def __init__(self, params: SamplingParams, vocabulary: int, is_native: bool = False) -> None:
+        self.params, self._softmax = params, Softmax if is_native else _Softmax
         self.vocabulary = vocabulary
         self.block = 1 << isqrt(vocabulary).bit_length()
         self.blocks = -(-vocabulary // self.block)
@@ -45,9 +61,8 @@ class Sampler:
         if source_R is None:
             source_R = torch.arange(len(logits_UV), device=logits_UV.device)
         temperature = self.params.temperature or 1.0
-        logp_UV = (logits_UV if temperature == 1 else logits_UV / temperature).log_softmax(-1)
-        probs, row_R = logp_UV.exp(), source_R
-        entropy_U = -torch.linalg.vecdot(probs, logp_UV)
+        softmax = self._softmax(logits_UV, temperature)
+        probs, row_R = softmax.probabilities(), source_R
         if seen_RV is not None:
             logits_RV, penalty = logits_UV[source_R], self.params.repetition_penalty
             penalised = torch.where(logits_RV < 0, logits_RV * penalty, logits_RV / penalty)
@@ -57,7 +72,7 @@ class Sampler:
         token_R = probs.argmax(-1)[row_R] if greedy else self._race(self.truncate(probs), row_R, streams)
         if seen_RV is not None:
             seen_RV.scatter_(1, token_R[:, None], True)
-        return token_R, torch.stack([logp_UV[source_R, token_R], entropy_U[source_R]], dim=1)
+        return token_R, torch.stack([softmax.logprobs(source_R, token_R), softmax.entropy_T[source_R]], dim=1)
 
     def truncate(self, probs_RV: Tensor) -> Tensor:
         """Zero what top-k and then top-p rule out. Ties at the edge stay in."""

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from curverl.models import patches
 from curverl.models.network import Network
+from curverl.ops.native.attention import BLOCK
 from curverl.rollouts.engine import Request, Rollout, SamplingParams
-from curverl.rollouts.local.cache import PagedCache
+from curverl.rollouts.local.cache import AttentionKind, PagedCache
 from curverl.rollouts.local.decoder import Decoder
 from curverl.rollouts.local.limits import CPU_LIMITS, BatchLimits
 from curverl.rollouts.local.prefill import Stretch, prefill
@@ -35,19 +37,17 @@ class Scheduler:
         if not any(request.rollouts for request in requests):
             return
         with closing(Batch(self, requests, params)) as batch:
-            faster = patches.frozen_linears(self.network, batch.most_rows), patches.lean_norms(self.network)
+            faster = patches.for_sampling(self.network, batch.most_rows)
             try:
                 while not batch.is_done:
                     ended: list[Rollout] = []
                     # The caller runs outside this block, and so sees the stock model.
-                    with self.network.own_attention(), patches.applied(*faster), torch.inference_mode():
+                    with self.network.own_attention(), patches.applied(faster), torch.inference_mode():
                         while not ended:
-                            batch.schedule()
-                            ended = batch.decode()
+                            ended = batch.advance()
                     yield from ended
             finally:
-                for patch in faster:
-                    patch.clear()  # An error's traceback keeps this frame.
+                faster.clear()  # An error's traceback keeps this frame.
 
 
 class Batch:
@@ -55,8 +55,10 @@ class Batch:
 
     def __init__(self, scheduler: Scheduler, requests: Sequence[Request], params: SamplingParams) -> None:
         self.network, self.stopping, self.limits = scheduler.network, scheduler.stopping, scheduler.limits
-        self.requests, self.params, self.sampler = requests, params, Sampler(params, self.network.vocabulary)
-        self.unstarted = deque((r, i) for r, request in enumerate(requests) for i in request.rollouts)
+        self.requests, self.params = requests, params
+        self.sampler = Sampler(params, self.network.vocabulary, self.network.is_native)
+        longest_first = sorted(range(len(requests)), key=lambda r: -requests[r].expected_tokens)
+        self.unstarted = deque((r, i) for r in longest_first for i in requests[r].rollouts)
         self.waiting: deque[Job] = deque()  # those set aside, oldest first, and then the next to start
         self.prefixes: dict[int, Stretch] = {}
         self.running: Counter[int] = Counter()  # rows by request
@@ -68,11 +70,14 @@ class Batch:
         # Twice what whole groups need, since a group's slowest rollout keeps its prefix.
         prefixes = min(self.most_rows, 2 * -(-self.most_rows * len(prefix_blocks) // rollouts))
         self.budget = min(scheduler.token_budget // block, self.most_rows * row_blocks + sum(prefix_blocks[:prefixes]))
-        self.cache = PagedCache(max(self.budget, prefix_blocks[0] + row_blocks), block, not self.limits.triton)
+        on_cpu: AttentionKind = "native" if self.network.is_native and block == BLOCK else "torch"
+        blocks = max(self.budget, prefix_blocks[0] + row_blocks)
+        self.cache = PagedCache(blocks, block, "triton" if self.limits.triton else on_cpu)
         self.rows = Rows(self.cache, self.most_rows, prefix_tokens[0], params.max_new_tokens)
         self.decoder = Decoder(self.network, self.sampler, self.rows, self.limits, self.most_rows)
         self.end_tokens = np.isin(np.arange(self.network.vocabulary), list(self.stopping.end_tokens))
         self.tail_tokens = self.stopping.tail_tokens(params)
+        self._burst: tuple[Tensor, Tensor] | None = None  # under way on the device
 
     @property
     def is_done(self) -> bool:
@@ -82,6 +87,14 @@ class Batch:
         self.decoder.close()
         self.cache.close()
 
+    def advance(self) -> list[Rollout]:
+        """Take in a burst, and start the next. A GPU works on that while the rollouts that ended are graded."""
+        ended = self.take(*self._burst) if self._burst else []
+        if not self.is_done:
+            self.schedule()
+            self._burst = self.decoder.burst()
+        return ended
+
     def schedule(self) -> None:
         """Settle which rollouts run the next burst, and get their blocks ready."""
         stretches = self._admit()
@@ -90,10 +103,10 @@ class Batch:
         self.cache.clear_new()
         prefill(self.network, self.cache, stretches, self.limits.prefill_tokens)
 
-    def decode(self) -> list[Rollout]:
+    def take(self, *burst: Tensor) -> list[Rollout]:
         """Extend every row by one burst of tokens, and return the rollouts that ended."""
         rows, params = self.rows, self.params
-        tokens_RT, figures_RT2 = (x.cpu().numpy() for x in self.decoder.burst())
+        tokens_RT, figures_RT2 = (x.cpu().numpy() for x in burst)
         length_RT = rows.append(tokens_RT, figures_RT2)
         closers_RT = self.stopping.closers(tokens_RT, params, self.network.vocabulary)
         watched_RT = np.maximum.accumulate(
