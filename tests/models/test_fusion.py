@@ -62,6 +62,7 @@ def test_what_a_gpu_compiles_equals_the_plain_path_and_stops_recompiling(monkeyp
     monkeypatch.setattr(fusion, "functions_for", lambda _: functions)
     network = network_for("qwen3", compile="on")
     assert gaps(network) < 1e-4
+    sampler_gap(LocalEngine(network, 1))  # One row is a shape of its own.
     compiled = len(graphs)
     sampler_gap(LocalEngine(network, 300), 37), gradient_gap(Passes(network, 77), longest=50)
     assert 3 <= compiled == len(graphs)
