@@ -72,7 +72,7 @@ def test_the_kernels_for_large_weights_give_the_same(monkeypatch, precision, tol
 
 def test_a_fast_gradient_that_is_wrong_on_this_device_is_not_used(monkeypatch, caplog):
     """The forward pass is still right."""
-    monkeypatch.setattr("curverl.ops.linear.add_product", lambda weight, left, right: None)
+    monkeypatch.setattr("curverl.ops.linear.Products.add_by_weight", lambda *_: None)
     passes = passes_for("llama")
     assert not passes.is_fast
     assert "gradients differ" in caplog.text

@@ -26,7 +26,7 @@ def shared_prefix_pass(
     Activations are held for `budget` tokens at most. Where a prompt and one completion exceed that, layers
     are recomputed in the backward pass instead.
     """
-    head = Head(network.head, network.dtype, network.logit_cap, temperature, network.is_native)
+    head = Head(network.head, network.products(), network.logit_cap, temperature, network.is_native)
     logprobs: list[Tensor] = []
     # Prefixes take the share of the budget that they have of the tokens, so both passes run on full packs.
     prompt_tokens = sum(len(group.prompt) for group in groups)

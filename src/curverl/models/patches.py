@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from curverl.models.fusion import fused_layers, siblings
 from curverl.models.network import Network
 from curverl.ops import private
-from curverl.ops.linear import AccumulatingLinear, fastest_product, frozen_linear
+from curverl.ops.linear import AccumulatingLinear
 from curverl.ops.norm import RMSNorm, rms_norm
 
 if TYPE_CHECKING:
@@ -65,17 +65,17 @@ def _adapted(network: Network) -> set[nn.Module]:
     return {module for module in network.model.modules() if type(getattr(module, "base_layer", None)) is nn.Linear}
 
 
-def _frozen(module: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def _frozen(module: Any) -> tuple[Tensor, Tensor | None]:
     """Its weight and bias. On a CPU an adapter is folded in; a GPU has no room for a second base."""
     weight = module.weight.detach()
     if hasattr(module, "base_layer") and weight.is_cpu:
         weight = weight + module.get_delta_weight("default").detach()
-    return weight.to(dtype), None if module.bias is None else module.bias.detach().to(dtype)
+    return weight, None if module.bias is None else module.bias.detach()
 
 
 def _frozen_together(network: Network, rows: int, modules: Sequence[nn.Module]) -> Callable[[Tensor], Sequence[Tensor]]:
-    weights, biases = zip(*(_frozen(module, network.dtype) for module in modules), strict=True)
-    linear = frozen_linear(torch.cat(weights), None if biases[0] is None else torch.cat(biases), rows)
+    weights, biases = zip(*map(_frozen, modules), strict=True)
+    linear = network.products().frozen(torch.cat(weights), None if biases[0] is None else torch.cat(biases), rows)
     sizes = [len(weight) for weight in weights]
     return lambda x: linear(x).split_with_sizes(sizes, 1)
 
@@ -84,7 +84,7 @@ def frozen_linears(network: Network, rows: int, skipped: Collection[nn.Module] =
     """Cast and pack each weight once, for sampling about this many rows."""
 
     def freeze(module: Any) -> Callable[[Tensor], Tensor]:
-        linear = frozen_linear(*_frozen(module, network.dtype), rows)
+        linear = network.products().frozen(*_frozen(module), rows)
         if module not in adapted or network.device.type == "cpu":
             return linear
         down, up = (half["default"].weight.detach().to(network.dtype) for half in (module.lora_A, module.lora_B))
@@ -103,11 +103,11 @@ def frozen_linears(network: Network, rows: int, skipped: Collection[nn.Module] =
 
 def accumulating_linears(network: Network) -> Forwards:
     """Add each weight's gradient in place, which makes small packs as cheap as large ones, and keep no cast weights."""
-    product = fastest_product(network.device, network.dtype)
+    products = network.products()
 
     def forward(module: nn.Linear, x: Tensor) -> Any:
         x = x.to(network.dtype)
-        return AccumulatingLinear.apply(x, module.weight, module.bias, product)  # type: ignore[no-untyped-call]
+        return AccumulatingLinear.apply(x, module.weight, module.bias, products)  # type: ignore[no-untyped-call]
 
     return {module: partial(forward, module) for module in _linears(network)}
 

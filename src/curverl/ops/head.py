@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from curverl.ops.linear import add_product, fastest_product
+from curverl.ops.linear import Products
 from curverl.ops.native.softmax import Softmax
 
 # (log-probabilities, entropies if wanted), each (tokens,) -> a loss's derivatives by them
@@ -19,29 +19,27 @@ def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
 
 class Head:
     def __init__(
-        self, layer: nn.Linear, dtype: torch.dtype, cap: float | None, temperature: float, is_native: bool
+        self, layer: nn.Linear, products: Products, cap: float | None, temperature: float, is_native: bool
     ) -> None:
         self.layer, self.cap, self.temperature, self.is_native = layer, cap, temperature, is_native and not cap
-        self.weight = layer.weight.detach().to(dtype)
-        self.bias = None if layer.bias is None else layer.bias.detach().to(dtype)
-        self.product = fastest_product(layer.weight.device, dtype)
+        self.products, self.weight = products, products.cast(layer.weight.detach())
 
     @torch.no_grad()
     def run(
         self, hidden_TD: Tensor, target_T: Tensor, derivatives: Derivatives | None, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The targets' log-probabilities. Given `derivatives`, also the gradient of `hidden_TD`; its own is added."""
-        hidden_TD, by_logits = hidden_TD.to(self.weight.dtype), self._by_kernels if self.is_native else self._by_torch
-        logp_T, grad = by_logits(self.product(hidden_TD, self.weight, self.bias), target_T, derivatives, with_entropy)
+        products, weight, bias = self.products, self.layer.weight, self.layer.bias
+        hidden_TD, by_logits = hidden_TD.to(products.dtype), self._by_kernels if self.is_native else self._by_torch
+        logp_T, grad = by_logits(products.linear(hidden_TD, self.weight, bias), target_T, derivatives, with_entropy)
         if grad is None:
             return logp_T, None
-        weight, bias = self.layer.weight, self.layer.bias
         if bias is not None and bias.requires_grad:
             bias.grad = grad.sum(0, dtype=bias.dtype) + (0 if bias.grad is None else bias.grad)
-        grad = grad.to(self.weight.dtype)
+        grad = grad.to(products.dtype)
         if weight.requires_grad:
-            add_product(weight, grad.T, hidden_TD)
-        return logp_T, grad @ self.weight
+            products.add_by_weight(weight, grad, hidden_TD)
+        return logp_T, products.by_input(grad, self.weight)
 
     def _by_torch(
         self, logits: Tensor, target_T: Tensor, derivatives: Derivatives | None, with_entropy: bool

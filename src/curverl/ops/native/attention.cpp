@@ -1,7 +1,5 @@
 // Attention behind shared prefixes: of one new token a row over the paged cache, and of packed sequences with its
 // gradient. The query heads that share a key head are rows of one small product.
-#include <stdlib.h>
-
 #include "vectors.h"
 
 namespace {
@@ -10,24 +8,12 @@ constexpr Int BLOCK = 32;     // tokens; within a block, keys are stored transpo
 constexpr Int SIBLINGS = 8;   // rollouts that read their prefix together
 constexpr Int QUERIES = 48;   // rows of a tile of packed attention
 constexpr Int CHUNK = 128;    // keys that such a tile takes at a time
-constexpr int WIDEST = LANES == 16 ? 4 : 2;  // vectors in a row of sums, six of which fill the registers
 
 struct Shape {
     Int heads, sharing, size, window;
     float scale;
     Int padded() const { return rounded_up(size, LANES); }
     Int first_seen(Int end) const { return window ? most(end - window, 0) : 0; }
-};
-
-// A thread's working memory, handed out in turn. The caller learns of a failure through `has_failed`.
-struct Scratch {
-    float *start, *next;
-    Scratch(Int floats, bool& has_failed) {
-        next = start = (float*)aligned_alloc(64, rounded_up(4 * floats + 1024, 64));
-        if (!start) has_failed = true;
-    }
-    ~Scratch() { free(start); }
-    float* take(Int floats) { return (next += rounded_up(floats, 16)) - rounded_up(floats, 16); }
 };
 
 struct Left {

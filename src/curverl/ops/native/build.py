@@ -5,6 +5,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,8 +25,8 @@ _FLAGS = (
 def obstacle(dtype: torch.dtype) -> str | None:
     """Why the kernels for `dtype` cannot be had, or None once they are loaded."""
     try:
-        for needed in {torch.float32, dtype}:
-            _library(needed)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(_library, {torch.float32, dtype}))
     except subprocess.CalledProcessError as error:
         lines = error.stderr.strip().splitlines() or [f"status {error.returncode}"]
         said = next((line for line in lines if "error" in line), lines[0])
@@ -37,7 +38,7 @@ def obstacle(dtype: torch.dtype) -> str | None:
     return None
 
 
-def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> None:
+def call(name: str, dtype: torch.dtype, *arguments: Tensor | tuple[int, ...] | float | None) -> None:
     """Run a kernel on torch's threads. It trusts the tensors' shapes, strides and types."""
     kernel = getattr(_library(dtype), name)
     kernel.restype = ctypes.c_bool
@@ -45,9 +46,17 @@ def call(name: str, dtype: torch.dtype, *arguments: Tensor | float | None) -> No
         raise MemoryError
 
 
-def _argument(value: Tensor | float | None) -> object:
+@cache
+def has_products(dtype: torch.dtype) -> bool:
+    """Whether ours are the faster matrix products on this CPU."""
+    return bool(ctypes.CFUNCTYPE(ctypes.c_bool)(("has_products", _library(dtype)))())
+
+
+def _argument(value: Tensor | tuple[int, ...] | float | None) -> object:
     if isinstance(value, Tensor):
         return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, tuple):
+        return (ctypes.c_int64 * len(value))(*value)
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
 
 

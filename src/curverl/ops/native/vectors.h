@@ -1,6 +1,7 @@
 // The widest vectors that this CPU has. Arithmetic is in fp32; `Real` is how activations are stored.
 #pragma once
 #include <stdint.h>
+#include <stdlib.h>
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16;
@@ -9,6 +10,7 @@ constexpr int LANES = 8;
 #else
 constexpr int LANES = 4;
 #endif
+constexpr int WIDEST = LANES == 16 ? 4 : 2;  // vectors in a row of sums, six of which fill the registers
 
 #define INLINE inline __attribute__((always_inline))
 #define KERNEL extern "C" __attribute__((visibility("default")))
@@ -31,6 +33,17 @@ INLINE Int least(Int a, Int b) { return a < b ? a : b; }
 INLINE Int most(Int a, Int b) { return a > b ? a : b; }
 INLINE Int rounded_up(Int n, Int step) { return (n + step - 1) / step * step; }
 
+// A thread's working memory, handed out in turn. The caller learns of a failure through `has_failed`.
+struct Scratch {
+    float *start, *next;
+    Scratch(Int floats, bool& has_failed) {
+        next = start = (float*)aligned_alloc(64, rounded_up(4 * floats + 1024, 64));
+        if (!start) has_failed = true;
+    }
+    ~Scratch() { free(start); }
+    float* take(Int floats) { return (next += rounded_up(floats, 16)) - rounded_up(floats, 16); }
+};
+
 INLINE Vec spread(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
@@ -51,23 +64,25 @@ INLINE Vec load(const Bf16* from) {
     return (Vec)(bits << 16);
 }
 INLINE void store(float* to, Vec x) { *(Vec*)to = x; }
-INLINE void store(Bf16* to, Vec x) {
-    Bits bits = (Bits)x, nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // ties to even
-    *(Halves*)to = __builtin_convertvector(x == x ? nearest : 0x7FC0 + Bits{}, Halves);
+INLINE Bits rounded(Vec x) {
+    Bits bits = (Bits)x, nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // to bf16, ties to even
+    return x == x ? nearest : 0x7FC0 + Bits{};
 }
+INLINE void store(Bf16* to, Vec x) { *(Halves*)to = __builtin_convertvector(rounded(x), Halves); }
 
 template <class T>
 __attribute__((noinline)) Vec load_part(const T* from, int count, float rest) {
-    Vec x = spread(rest);
-    for (int i = 0; i < count; i++) x[i] = widened(from[i]);
-    return x;
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? widened(from[i]) : rest;
+    return load(lanes);
 }
 
 template <class T>
 __attribute__((noinline)) void store_part(T* to, Vec x, int count) {
     T whole[LANES];
     store(whole, x);
-    __builtin_memcpy(to, whole, count * sizeof(T));
+    for (int i = 0; i < LANES; i++)
+        if (i < count) to[i] = whole[i];
 }
 
 template <class T>
