@@ -39,6 +39,22 @@ def machine():
     )
 
 
+def fused_network(name, precision):
+    """As a long run on this CPU has it."""
+    import torch
+
+    from curverl.models import fusion, hardware
+    from curverl.models.loading import load_model, load_tokenizer
+    from curverl.models.network import Network
+
+    cpu = torch.device("cpu")
+    dtype = hardware.DTYPES[hardware.choose_precision(precision, cpu)]
+    hardware.keep_freed_memory()
+    network = Network(load_model(name, torch.float32, cpu, False), load_tokenizer(name, False)[0], dtype)
+    fusion.choose(network, "on", 0)
+    return network
+
+
 def matmul_limit(dtype, seconds=3.0):
     """Sustained operations a second on large square products."""
     import torch

@@ -49,6 +49,7 @@ def our_step(options, problems, every):
         config = TrainConfig.load(
             model=options.model, data=data, out=f"{folder}/run", grader=COIN, prompts=len(rows), steps=3, rule="grpo",
             max_new_tokens=options.new_tokens, lora_rank=options.lora_rank, precision=options.precision, device="cpu",
+            compile=options.compile,
         )  # fmt: skip
         with trainer_for(config) as trainer:
             collector, drawn = trainer.collector, []
@@ -97,6 +98,7 @@ def main():
     parser.add_argument("--new-tokens", type=int, default=192)
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--precision", default="auto", help="of both sides; auto takes the faster on this CPU")
+    parser.add_argument("--compile", default="auto")
     parser.add_argument(
         "--sides", default="trl,all,half", help="TRL, and ours with a gradient in all or half the groups"
     )

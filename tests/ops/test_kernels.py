@@ -9,6 +9,7 @@ from curverl.ops import fused
 from curverl.ops.attention import Layer
 from curverl.ops.native.attention import NativePackedAttention
 from curverl.ops.native.layer import KERNELS
+from curverl.ops.native.products import NativeProducts
 from curverl.ops.native.softmax import Softmax
 from curverl.ops.packed_attention import PackedAttention, Span
 from tests.helpers import needs_compiler
@@ -110,3 +111,27 @@ def test_a_nan_is_passed_on(dtype):
 def test_a_shape_that_a_kernel_would_overrun_is_refused():
     with pytest.raises(ValueError, match="expected the shape"):
         KERNELS.rotate(torch.ones(3, 2, 8), None, 0.0, torch.ones(3, 4), torch.ones(3, 4))
+
+
+@settings(max_examples=60)
+@given(DTYPES, ROWS, WIDTHS, WIDTHS, st.booleans(), st.booleans())
+@example(torch.float32, 13, 2100, 1100, True, True)  # sums that take several passes
+@example(torch.bfloat16, 7, 2101, 4200, True, True)
+@example(torch.bfloat16, 2101, 65, 33, False, False)
+@example(torch.float32, 1100, 3100, 5, False, True)  # a weight's gradient in parts
+def test_products(dtype, rows, outputs, inputs, has_bias, is_weight_wide):
+    torch.manual_seed(0)
+    x, grad = torch.randn(rows, inputs).to(dtype), torch.randn(rows, outputs).to(dtype)
+    weight = torch.randn(outputs, inputs).to(torch.float32 if is_weight_wide else dtype)
+    bias, weight.grad = torch.randn(outputs) if has_bias else None, torch.randn_like(weight)
+    products, before, rounded = NativeProducts(x.device, dtype), weight.grad.double(), weight.to(dtype).double()
+    products.add_by_weight(weight, grad, x)
+    output = x.double() @ rounded.T + (bias if has_bias else 0)
+    for own, expected in [
+        (products.linear(x, weight, bias), output),
+        (products.frozen(weight, bias, rows)(x[None])[0], output),
+        (products.by_input(grad, weight), grad.double() @ rounded),
+        (weight.grad, before + grad.double().T @ x.double()),
+    ]:
+        assert own.shape == expected.shape
+        assert (own - expected).abs().max() <= TOLERANCES[dtype] * expected.abs().max()

@@ -36,7 +36,12 @@ class Request:
     key: tuple[int, ...]
     rollouts: Sequence[int]
     conversation: "Conversation | None" = None  # for an engine that takes no tokens
-    expected_tokens: int = 0  # of its longest rollout. The longest start first, since a call waits for its last.
+    expected_tokens: int = 0  # of its longest rollout
+
+
+def longest_first(requests: Sequence[Request]) -> list[int]:
+    """Their places in the order in which to start them, since a call waits for its last rollout."""
+    return sorted(range(len(requests)), key=lambda place: -requests[place].expected_tokens)
 
 
 @dataclass

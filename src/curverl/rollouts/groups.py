@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from curverl.distributed import World
 from curverl.errors import UserError, excerpt
@@ -66,6 +66,7 @@ class Collector:
     steps: int
     on_failure: Mapping[str, OnFailure]  # by the name of the task
     recall: Callable[[int], Graded | None] | None = None  # a prompt's stored success
+    longest: dict[int, int] = field(default_factory=dict)  # the tokens of each prompt's longest rollout, last time
 
     def collect(
         self, step: int, drawn: Sequence[int], first_slot: int = 0, on_group: Callable[[int, Group], None] | None = None
@@ -83,10 +84,8 @@ class Collector:
             wanted, slots = range(self.settings.rollouts), set(range(world.rank, len(prompts), world.size))
             while slots:
                 requests = [
-                    Request(
-                        own.tokens, (self.seed, _TRAINING, step, first_slot + slot), wanted if slot in slots else ()
-                    )
-                    for slot, own in enumerate(prompts)
+                    self._request(number, step, first_slot + slot, wanted if slot in slots else ())
+                    for slot, number in enumerate(drawn)
                 ]
                 for graded in graded_rollouts(self.engine, self.task, prompts, requests, self.params, step, self.steps):
                     slot = graded.rollout.request
@@ -104,7 +103,13 @@ class Collector:
             return groups
 
         groups = {slot: group for share in world.on_each(own_groups) for slot, group in share.items()}
+        for slot, number in enumerate(drawn):
+            self.longest[number] = max(member.rollout.length for member in groups[slot].fresh.members)
         return [groups[slot] for slot in range(len(prompts))]
+
+    def _request(self, number: int, step: int, slot: int, rollouts: Sequence[int]) -> Request:
+        key, expected = (self.seed, _TRAINING, step, slot), self.longest.get(number, self.params.max_new_tokens)
+        return Request(self.prompts[number].tokens, key, rollouts, expected_tokens=expected)
 
     def _group(self, number: int, members: list[Graded]) -> Group:
         prompt, members = self.prompts[number], sorted(members, key=lambda member: member.rollout.index)

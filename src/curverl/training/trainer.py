@@ -116,12 +116,15 @@ class Trainer:
 
     def state_dict(self) -> Row:
         selector = self.curriculum.state_dict() | {"estimator": self.estimator.state_dict()}
-        return {"selector": selector, "loss_scale": self.learner.passes.loss_scale}
+        longest = {"prompts": list(self.collector.longest), "tokens": list(self.collector.longest.values())}
+        return {"selector": selector, "loss_scale": self.learner.passes.loss_scale, "longest": longest}
 
     def load_state_dict(self, state: Row) -> None:
         self.curriculum.load_state_dict(state["selector"])
         self.estimator.load_state_dict(state["selector"]["estimator"])
         self.learner.passes.loss_scale = state.get("loss_scale", self.learner.passes.loss_scale)
+        if longest := state.get("longest"):
+            self.collector.longest.update(zip(longest["prompts"], longest["tokens"], strict=True))
 
 
 def _padded(rows: list[list[float]]) -> Floats:

@@ -12,7 +12,7 @@ from torch import Tensor
 from curverl.models import patches
 from curverl.models.network import Network
 from curverl.ops.native.attention import BLOCK
-from curverl.rollouts.engine import Request, Rollout, SamplingParams
+from curverl.rollouts.engine import Request, Rollout, SamplingParams, longest_first
 from curverl.rollouts.local.cache import AttentionKind, PagedCache
 from curverl.rollouts.local.decoder import Decoder
 from curverl.rollouts.local.limits import CPU_LIMITS, BatchLimits
@@ -57,8 +57,7 @@ class Batch:
         self.network, self.stopping, self.limits = scheduler.network, scheduler.stopping, scheduler.limits
         self.requests, self.params = requests, params
         self.sampler = Sampler(params, self.network.vocabulary, self.network.is_native)
-        longest_first = sorted(range(len(requests)), key=lambda r: -requests[r].expected_tokens)
-        self.unstarted = deque((r, i) for r in longest_first for i in requests[r].rollouts)
+        self.unstarted = deque((r, i) for r in longest_first(requests) for i in requests[r].rollouts)
         self.waiting: deque[Job] = deque()  # those set aside, oldest first, and then the next to start
         self.prefixes: dict[int, Stretch] = {}
         self.running: Counter[int] = Counter()  # rows by request

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from curverl.errors import UserError, excerpt
 from curverl.jsonl import Row
-from curverl.rollouts.engine import Request, Rollout, SamplingParams
+from curverl.rollouts.engine import Request, Rollout, SamplingParams, longest_first
 from curverl.rollouts.server.client import Client
 from curverl.rollouts.server.sync import Served
 from curverl.rollouts.stopping import StopCriteria
@@ -25,10 +25,10 @@ class Call:
 
 
 def calls_for(requests: Sequence[Request], params: SamplingParams) -> Iterator[Call]:
-    """In the order given. Rollout `i` gets its key's seed plus `i`, whichever rollouts are asked for with it."""
+    """The longest first. Rollout `i` gets its key's seed plus `i`, whichever rollouts are asked for with it."""
     most = _MOST_SAMPLES if params.temperature else 1  # vLLM takes one greedy sample a call.
-    for number, request in enumerate(requests):
-        runs: list[range] = []
+    for number in longest_first(requests):
+        request, runs = requests[number], list[range]()
         for index in request.rollouts:
             if runs and runs[-1].stop == index and len(runs[-1]) < most:
                 runs[-1] = range(runs[-1].start, index + 1)
