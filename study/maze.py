@@ -1,22 +1,26 @@
 """A two-layer transformer that has been taught the built-in mazes for a short while."""
 
-from itertools import islice
+from itertools import count, islice
 
+import numpy as np
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from curverl import files
-from curverl.tasks.mazes import endless_mazes
+from curverl.tasks.mazes import endless_mazes, mazes
 from study.language import train_and_score
-from study.protocol import Rung
+from study.protocol import RULES, Rung
+from study.stores import swapped_in
 from tests.support import tiny
 
-_ALPHABET, _TEACHING_STEPS, _TAUGHT_TOGETHER = "#.SG\nUDLR", 300, 16
+_ALPHABET, _TEACHING_STEPS, _TAUGHT_TOGETHER, _PROMPTS = "#.SG\nUDLR", 300, 16, 32
 
 
-def teach(model, tokenizer, batches, lr):
-    """Supervised steps on each maze's shortest walk."""
-    adamw = torch.optim.AdamW(model.parameters(), lr)
-    for rows in batches:
+def teach(model, tokenizer, lessons, together, rates):
+    """A supervised step at each of these learning rates, on each maze's shortest walk."""
+    adamw = torch.optim.AdamW(model.parameters())
+    for lr in rates:
+        adamw.param_groups[0]["lr"], rows = lr, list(islice(lessons, together))
         texts = [f"{row['problem']}\n{row['answer']}{tokenizer.eos_token}" for row in rows]
         batch, start = tokenizer(texts, padding=True, return_tensors="pt"), len(rows[0]["problem"]) + 1
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
@@ -33,22 +37,56 @@ def prepare(folder):
     tokenizer, lessons = tiny.tokenizer(_ALPHABET), endless_mazes("maze", 1)
     sizes = {"hidden_size": 48, "intermediate_size": 128, "num_key_value_heads": 4, "initializer_range": 0.1}
     model = tiny.model(vocab_size=len(tokenizer), **sizes)
-    teach(model, tokenizer, (list(islice(lessons, _TAUGHT_TOGETHER)) for _ in range(_TEACHING_STEPS)), 3e-3)
-    folder.mkdir(parents=True, exist_ok=True)
-    with files.replacing(folder / "start") as partial:
+    teach(model, tokenizer, lessons, _TAUGHT_TOGETHER, [3e-3] * _TEACHING_STEPS)
+    _saved(model, tokenizer, folder / "start")
+
+
+def _saved(model, tokenizer, folder):
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(folder) as partial:
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
+    return folder
+
+
+def _taught_the_labels(start, out, settings):
+    """As many steps, on as many of the same mazes, as a run from rewards."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(start), AutoTokenizer.from_pretrained(start)
+    rows, random, steps = list(mazes("maze")), np.random.default_rng(settings["seed"]), settings["steps"]
+    order = (rows[place] for _ in count() for place in random.permutation(len(rows)))
+    rates = [settings["lr"] * (1 - step / steps * ("lr_decay" in settings)) for step in range(steps)]
+    teach(model, tokenizer, order, _PROMPTS, rates)
+    return _saved(model, tokenizer, out)
 
 
 def run(folder, scratch, settings, split):
-    asking = {"model": folder / "start", "stop": [], "max_new_tokens": 16, "precision": "fp32"}
+    asking = {"model": folder / "start", "stop": [], "max_new_tokens": 16, "precision": "fp32", "compile": "on"}
     evaluation = {"data": f"maze-{split}", "limit": 512, "temperature": 1, "top_p": 1}
-    return train_and_score(scratch, asking, settings | {"data": "maze", "prompts": 32}, evaluation)
+    files.remove(scratch)  # The other stores are in no checkpoint.
+    if settings.pop("labels", False):
+        asking["model"], settings["steps"] = _taught_the_labels(asking["model"], scratch / "taught", settings), 0
+    with swapped_in(settings.pop("store", None), settings["seed"]):
+        return train_and_score(scratch, asking, settings | {"data": "maze", "prompts": _PROMPTS}, evaluation)
 
 
-_VARIANTS = {
-    "MaxRL": {"rule": "maxrl"},
-    "CurveRL with replay": {"rule": "curverl", "replay": True},
-    "MaxRL with replay": {"rule": "maxrl", "replay": True},
+_REPLAY, _DECAY = {"replay": True}, {"lr_decay": "linear"}
+_VARIANTS = {name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")} | {
+    "MaxRL with replay": RULES["MaxRL"] | _REPLAY,
+    "CurveRL with replay": RULES["CurveRL"] | _REPLAY,
+    "the labels": {"labels": True},
 }
-RUNG = Rung(_VARIANTS, (1e-3,), range(100, 101), range(2), 1200, prepare, run)
+_ADDITIONS = {
+    "replay": {},
+    "and a rate that falls from 0.002": _DECAY | {"lr": 2e-3},
+    "and that, in half the steps": _DECAY | {"lr": 2e-3, "share": 0.5},
+    "and four successes a prompt": {"store": "several"},
+    "and a return to lost prompts": {"store": "returning"},
+    "and up to 32 rollouts": {"max_rollouts": 32},
+    "and a store seeded with the labels": {"replay_solutions": "answer"},
+}
+_TRIALS = {
+    name: {rule: RULES[rule] | _REPLAY | {"lr": 1e-3} | own for rule in ("CurveRL", "MaxRL")}
+    for name, own in _ADDITIONS.items()
+}
+_TRIALS["replay"]["curverl-plus"] = _TRIALS["replay"]["CurveRL"] | RULES["curverl-plus"]
+RUNG = Rung(_VARIANTS, (5e-4, 1e-3, 2e-3), range(100, 101), range(5), 1200, prepare, run, _TRIALS)

@@ -4,7 +4,7 @@ import hashlib
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from multiprocessing import get_context
 from pathlib import Path
@@ -45,7 +45,7 @@ def plus(alpha, push):
 
 
 class Job(NamedTuple):
-    variant: str
+    variant: str | tuple  # a name, or a trial's row and column
     lr: float
     seed: int
     split: str  # "dev" or "test"
@@ -60,10 +60,11 @@ class Rung:
     steps: int
     prepare: Callable  # (folder): makes what all runs share
     run: Callable  # (folder, scratch folder, settings of `curverl train`, split) -> result
-    reports_every_rate: bool = False  # where the search is too small to choose reliably
+    trials: dict = field(default_factory=dict)  # row -> column -> settings with an `lr`, for the dev problems alone
 
     def settings(self, job):
-        settings = {"steps": 0} if job.variant == "start" else {"steps": self.steps, **self.variants[job.variant]}
+        trials = {(row, column): own for row, columns in self.trials.items() for column, own in columns.items()}
+        settings = {"steps": self.steps, **(self.variants | trials | {"start": {"steps": 0}})[job.variant]}
         settings["steps"] = round(settings["steps"] * settings.pop("share", 1))
         settings["curriculum_steps"] = round(settings.pop("curriculum", 0) * self.steps)
         return settings | {"lr": job.lr, "seed": job.seed}
@@ -115,18 +116,17 @@ class Study:
 
     @cached_property
     def search(self):
-        """(variant, learning rate) -> mean pass@1 and pass@64 on the dev problems."""
+        """(variant or trial, learning rate) -> mean pass@1 and pass@64 on the dev problems."""
         rung = self.rung
-        found = self.results(
-            [Job(v, lr, seed, "dev") for v in rung.variants for lr in rung.rates for seed in rung.dev_seeds]
-        )
+        tried = [((row, column), own["lr"]) for row, columns in rung.trials.items() for column, own in columns.items()]
+        tried += [(v, lr) for v in rung.variants for lr in rung.rates]
+        found = self.results([Job(v, lr, seed, "dev") for v, lr in tried for seed in rung.dev_seeds])
         return {
             (v, lr): tuple(
                 np.mean([found[Job(v, lr, seed, "dev")]["problems"][f] for seed in rung.dev_seeds])
                 for f in ("pass@1", "pass@64")
             )
-            for v in rung.variants
-            for lr in rung.rates
+            for v, lr in tried
         }
 
     def chosen_rate(self, variant):

@@ -75,10 +75,10 @@ def _frontier(study):
     files.write_text(study.folder / "frontier.svg", draw("frontier", "", "", plot, 3.6).svg)
 
 
-def _test_tables(study, rates, title):
+def _test_tables(study, rates):
     results = study.reported({"start": 0} | rates)
     rows = [[v, f"{rates.get(v, 0):g}", *_cells(results[v], None)] for v in results]
-    text = f"\nMeans on the test problems, each at {title}:\n\n" + _markdown(_HEAD, rows)
+    text = "\nMeans on the test problems, each at its chosen rate:\n\n" + _markdown(_HEAD, rows)
     for base in "MaxRL", "CurveRL":
         if base in results:
             rows = [[v, f"{rates[v]:g}", *_cells(results[v], results[base])] for v in rates if v != base]
@@ -86,12 +86,23 @@ def _test_tables(study, rates, title):
     return text
 
 
+def _dev_cell(study, variant, lr):
+    return "{:.1f} / {:.1f}".format(*(100 * np.array(study.search[variant, lr])))
+
+
+def _trials_table(study):
+    trials = study.rung.trials
+    head = list(dict.fromkeys(column for columns in trials.values() for column in columns))
+    rows = [
+        [row, *(_dev_cell(study, (row, name), own[name]["lr"]) if name in own else "" for name in head)]
+        for row, own in trials.items()
+    ]
+    return "\nTrials on the dev problems, as pass@1 / pass@64:\n\n" + _markdown(["", *head], rows)
+
+
 def _search_table(study):
     rung = study.rung
-    rows = [
-        [v, *("{:.1f} / {:.1f}".format(*(100 * np.array(study.search[v, lr]))) for lr in rung.rates)]
-        for v in rung.variants
-    ]
+    rows = [[v, *(_dev_cell(study, v, lr) for lr in rung.rates)] for v in rung.variants]
     if "p^-2" in rung.variants:
         _frontier(study)
     head = ["", *map("{:g}".format, rung.rates)]
@@ -101,11 +112,8 @@ def _search_table(study):
 def write_tables(study, search_only):
     rung = study.rung
     text = _search_table(study) if len(rung.rates) > 1 else ""
+    text += _trials_table(study) if rung.trials else ""
     if not search_only:
-        text += _test_tables(
-            study, {variant: study.chosen_rate(variant) for variant in rung.variants}, "its chosen rate"
-        )
-        for lr in rung.rates if rung.reports_every_rate else ():
-            text += _test_tables(study, dict.fromkeys(rung.variants, lr), f"{lr:g}")
+        text += _test_tables(study, {variant: study.chosen_rate(variant) for variant in rung.variants})
     files.write_text(study.folder / "results.md", text)
     return text

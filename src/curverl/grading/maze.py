@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import Future
+from functools import lru_cache
 
 from curverl.errors import UserError, excerpt
 from curverl.grading.formats import AnswerFormat
@@ -15,14 +16,15 @@ MOVES_ALONE = AnswerFormat(
 )
 
 
-def read_maze(problem: str) -> tuple[set[Cell], Cell, Cell]:
+@lru_cache(maxsize=1024)
+def read_maze(problem: str) -> tuple[frozenset[Cell], Cell, Cell]:
     """The open cells, the start and the goal, from the lines that hold nothing but `#.SG`."""
     lines = re.findall(r"^[#.SG]+(?=\r?$)", problem, re.MULTILINE)
     cells = {(row, column): mark for row, line in enumerate(lines) for column, mark in enumerate(line) if mark != "#"}
     ends = [[cell for cell, mark in cells.items() if mark == wanted] for wanted in "SG"]
     if any(len(found) != 1 for found in ends):
         raise UserError(f"--grader maze needs lines of # and . with one S and one G, unlike {excerpt(problem)}")
-    return set(cells), ends[0][0], ends[1][0]
+    return frozenset(cells), ends[0][0], ends[1][0]
 
 
 class MazeGrader:

@@ -123,6 +123,7 @@ class Batch:
     def _admit(self) -> list[Stretch]:
         """Start waiting rollouts, in order, while there is room. Returns what the cache must be filled with."""
         rows, stretches = self.rows, []
+        wanted: dict[int, int] = {}  # the blocks that all rows need to grow by the last headroom
         job = self._next()
         self._drop_prefixes(job.rollout.request if job else None)
         while job and len(rows) < self.most_rows:
@@ -130,9 +131,13 @@ class Batch:
             prompt = self.requests[number].prompt
             prefix_tokens = 0 if number in self.prefixes else len(prompt) - 1
             headroom = max(int((prefix_tokens + len(tokens)) * _HEADROOM_SHARE), _LEAST_HEADROOM, self.limits.burst)
-            needed = rows.blocks_for(prefix_tokens) + rows.blocks_for(min(len(tokens) + headroom, rows.new_tokens))
-            if rows.jobs and self.cache.used + needed + rows.wanted(headroom).sum() > self.budget:
+            own_blocks = rows.blocks_for(min(len(tokens) + headroom, rows.new_tokens))
+            needed = rows.blocks_for(prefix_tokens) + own_blocks
+            if headroom not in wanted:
+                wanted = {headroom: int(rows.wanted(headroom).sum())}
+            if rows.jobs and self.cache.used + needed + wanted[headroom] > self.budget:
                 break
+            wanted[headroom] += own_blocks - rows.blocks_for(len(tokens))
             if number not in self.prefixes:
                 self.prefixes[number] = Stretch(prompt[:-1], self.cache.take(rows.blocks_for(prefix_tokens)))
                 stretches.append(self.prefixes[number])
