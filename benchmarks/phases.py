@@ -1,37 +1,56 @@
 """Where a CPU step's time goes, by response length: one decoding step midway, and the gradient of one group."""
 
+import ctypes
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 from torch.profiler import profile
 
-from benchmarks.common import MODEL, machine
+from benchmarks.common import MODEL, fused_network, machine, timed
 from curverl.learner.batch import Completion, Objective, Sequences
 from curverl.learner.loss import PolicyGradient
 from curverl.learner.passes import Passes
 from curverl.models import patches
-from curverl.models.hardware import DTYPES, choose_budgets, choose_precision
-from curverl.models.loading import load_model, load_tokenizer
-from curverl.models.network import Network
+from curverl.models.hardware import choose_budgets
+from curverl.ops.native import build
 from curverl.rollouts.engine import Request, SamplingParams
 from curverl.rollouts.local.rows import LENGTH, TOKEN
 from curverl.rollouts.local.scheduler import Batch, Scheduler
 from curverl.rollouts.stopping import StopCriteria
 
 PROMPT_TOKENS = 110
-PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise")
-ATTENTION = ("attention", "aten::bmm", "aten::_softmax", "embedding_bag")
+KINDS = {
+    "products": ("multiply", "aten::mm", "aten::addmm", "aten::addmm_", "mkldnn::_linear_pointwise"),
+    "attention": ("decode", "attend", "attend_backward"),
+}
+
+
+class Clocked:
+    """The kernels, with the seconds that each takes added to `spent`."""
+
+    def __init__(self, library, spent):
+        self.library, self.spent = library, spent
+
+    def __getattr__(self, name):
+        (kernel := getattr(self.library, name)).restype = ctypes.c_bool
+
+        def call(*arguments):
+            seconds, has_failed = timed(lambda: kernel(*arguments))
+            self.spent[name] += seconds
+            return has_failed
+
+        return call
 
 
 def shares(work):
     work()
-    with profile() as profiler:
-        work()
-    spent = Counter()
-    for event in profiler.key_averages():
-        kind = "attention" if any(name in event.key for name in ATTENTION) else "rest"
-        spent["products" if event.key in PRODUCTS else kind] += event.self_cpu_time_total
-    return ", ".join(f"{name} {spent[name] / spent.total():.0%}" for name in ("products", "attention", "rest"))
+    spent, library = Counter(), build._library
+    with patch.object(build, "_library", lambda dtype: Clocked(library(dtype), spent)), profile() as profiler:
+        seconds, _ = timed(work)
+    spent.update({event.key: event.self_cpu_time_total / 1e6 for event in profiler.key_averages()})
+    parts = {kind: sum(spent[name] for name in names) / seconds for kind, names in KINDS.items()}
+    return ", ".join(f"{kind} {share:.0%}" for kind, share in (parts | {"rest": 1 - sum(parts.values())}).items())
 
 
 def decoding(network, length):
@@ -39,7 +58,7 @@ def decoding(network, length):
     batch = Batch(Scheduler(network, StopCriteria.of(network), 1 << 20), requests, SamplingParams(length // 2 + 9))
     with (
         network.own_attention(),
-        patches.applied(patches.frozen_linears(network, 64), patches.lean_norms(network)),
+        patches.applied(patches.for_sampling(network, 64)),
         torch.inference_mode(),
     ):
         batch.schedule()
@@ -56,12 +75,7 @@ def gradient(passes, length):
 
 
 if __name__ == "__main__":
-    cpu = torch.device("cpu")
-    network = Network(
-        load_model(MODEL, torch.float32, cpu, False),
-        load_tokenizer(MODEL, False)[0],
-        DTYPES[choose_precision("auto", cpu)],
-    )
+    network = fused_network(MODEL, "auto")
     passes = Passes(network, choose_budgets(network)[1])
     print(machine())
     for length in 16, 192, 1024:

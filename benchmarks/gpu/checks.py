@@ -39,6 +39,7 @@ def fast_equals_plain(device, family, precision, longest=24, **options):
     passes = Passes(network, 4096)
     assert passes.is_fast, "the gradient took the plain path"
     gaps = [sampler_gap(fast_engine(network), longest), gradient_gap(passes, longest=longest)]
+    assert network.is_fused == (options.get("compile") == "on"), "the fused layers failed the start-up check"
     passes.budget = 8
     gaps.append(gradient_gap(passes))
     text = "sampler {:.1e}, gradient {:.1e}, with recomputation {:.1e} from the plain ones".format(*gaps)

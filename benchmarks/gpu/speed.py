@@ -11,7 +11,7 @@ from benchmarks.gpu.runner import Skipped
 from curverl.learner.batch import Completion, Objective, Sequences
 from curverl.learner.loss import PolicyGradient
 from curverl.learner.passes import Passes
-from curverl.models import hardware, patches
+from curverl.models import fusion, hardware, patches
 from curverl.models.network import Network
 from curverl.models.sizes import Sizes
 from curverl.rollouts.engine import Request, SamplingParams
@@ -119,6 +119,15 @@ class Bench:
     def ours(self):
         self.options.our_seconds, text = self.step(our_step)
         return f"{self.name} in {self.precision}, {self.count} x {ROLLOUTS} x {self.new_tokens}: {text}"
+
+    def fused(self):
+        """The baselines are then set against this."""
+        before, (engine, passes, adamw) = self.our_seconds(), self.parts
+        fusion.choose(network := engine.network, "on", 0)
+        self.parts = LocalEngine(network, engine.budget), Passes(network, passes.budget), adamw
+        assert network.is_fused, "the model runs unfused"
+        self.options.our_seconds, text = self.step(our_step)
+        return f"{before / self.options.our_seconds:.2f}x as fast a token; {text}; decoding: {self.decoding()}"
 
     def our_seconds(self):
         if not hasattr(self.options, "our_seconds"):

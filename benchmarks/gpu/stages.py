@@ -53,5 +53,7 @@ def stages(options):
         ("train, resume and evaluate", needing(PACKAGE, partial(checks.trains, device, 2 if options.rehearse else 20))),
         ("our step", bench.ours),
         ("decoding", bench.decoding),
+        (f"qwen3 in {half}, fused", partial(equal, "qwen3", half, compile="on")),
+        ("our step, fused", bench.fused),
         *(stage for name, stage in baselines.items() if name in options.baselines),
     ]

@@ -111,14 +111,14 @@ def test_a_template_that_refuses_an_answer_leaves_the_declared_end_tokens():
 
 def test_out_of_memory_retries_smaller_with_the_same_rollouts(monkeypatch, caplog):
     engine = engine_for("llama")
-    expected, real = tokens(engine, SamplingParams(24)), Batch.decode
+    expected, real = tokens(engine, SamplingParams(24)), Batch.advance
 
     def greedy(batch):
-        if batch.cache.blocks > 6 and batch.rows[LENGTH].max() > 12:
+        if batch.cache.blocks > 6 and batch.rows[LENGTH].max(initial=0) > 12:
             torch.empty(1 << 50)
         return real(batch)
 
-    monkeypatch.setattr(Batch, "decode", greedy)
+    monkeypatch.setattr(Batch, "advance", greedy)
     assert tokens(engine, SamplingParams(24)) == expected
     assert "--sample-budget" in caplog.text
 
