@@ -98,15 +98,20 @@ def test_a_released_config_is_still_a_recipe():
     assert_it_is_the_released_run(curverl.train("lora/config.toml", steps=4, out="fresh"), "lora")
 
 
+def figures(text):
+    """CPUs differ in a sum's last digits."""
+    return json.loads(text, parse_float=lambda number: pytest.approx(float(number), rel=1e-12))
+
+
 @pytest.mark.parametrize("place", ["in_place", "moved"])
 def test_a_released_evaluation_is_scored_and_goes_on(place, request, cli):
     home = request.getfixturevalue(place)
-    stored, samples = json.loads((home / "evaluation/eval.json").read_text()), sorted(home.glob("evaluation/samples*"))
+    stored, samples = figures((home / "evaluation/eval.json").read_text()), sorted(home.glob("evaluation/samples*"))
     for how in ["--stored-rewards"], ["--grader", EVALUATION["grader"]]:
         assert json.loads(cli("score", "evaluation", "--json", *how).out) == stored
     assert curverl.evaluate(EVALUATION, samples=2, out="evaluation") == stored
     more = curverl.evaluate(EVALUATION, samples=4, out="evaluation")
-    assert more == json.loads((V1 / "evaluation-at-4.json").read_text())
+    assert more == figures((V1 / "evaluation-at-4.json").read_text())
     assert sorted(home.glob("evaluation/samples*")) == samples
     assert [len(read_lines(file)) for file in samples] == [12, 12]
 
