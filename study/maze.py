@@ -1,5 +1,6 @@
 """A two-layer transformer that has been taught the built-in mazes for a short while."""
 
+from contextlib import nullcontext
 from itertools import count, islice
 
 import numpy as np
@@ -9,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from curverl import files
 from curverl.tasks.mazes import endless_mazes, mazes
 from study.language import train_and_score
+from study.lost import returning
 from study.protocol import RULES, Rung
-from study.stores import swapped_in
 from tests.support import tiny
 
 _ALPHABET, _TEACHING_STEPS, _TAUGHT_TOGETHER, _PROMPTS = "#.SG\nUDLR", 300, 16, 32
@@ -62,10 +63,10 @@ def _taught_the_labels(start, out, settings):
 def run(folder, scratch, settings, split):
     asking = {"model": folder / "start", "stop": [], "max_new_tokens": 16, "precision": "fp32", "compile": "on"}
     evaluation = {"data": f"maze-{split}", "limit": 512, "temperature": 1, "top_p": 1}
-    files.remove(scratch)  # The other stores are in no checkpoint.
+    files.remove(scratch)  # The lost prompts are in no checkpoint.
     if settings.pop("labels", False):
         asking["model"], settings["steps"] = _taught_the_labels(asking["model"], scratch / "taught", settings), 0
-    with swapped_in(settings.pop("store", None), settings["seed"]):
+    with returning(settings["seed"]) if settings.pop("store", None) else nullcontext():
         return train_and_score(scratch, asking, settings | {"data": "maze", "prompts": _PROMPTS}, evaluation)
 
 
@@ -79,7 +80,7 @@ _ADDITIONS = {
     "replay": {},
     "and a rate that falls from 0.002": _DECAY | {"lr": 2e-3},
     "and that, in half the steps": _DECAY | {"lr": 2e-3, "share": 0.5},
-    "and four successes a prompt": {"store": "several"},
+    "and that, with four successes a prompt": _DECAY | {"lr": 2e-3, "replay_successes": 4},
     "and a return to lost prompts": {"store": "returning"},
     "and up to 32 rollouts": {"max_rollouts": 32},
     "and a store seeded with the labels": {"replay_solutions": "answer"},

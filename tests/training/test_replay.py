@@ -7,6 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import curverl
+from curverl.grading.grader import Verdict
+from curverl.rollouts.engine import Rollout
+from curverl.rollouts.graded import Graded
+from curverl.rollouts.groups import Group
 from curverl.training.replay import ReplayStore
 from tests.helpers import GRADERS, flags, metrics, read_lines, same_weights, untimed, write_lines
 from tests.support import plain
@@ -81,7 +85,9 @@ def test_a_grown_group_keeps_the_bins_and_is_scaled(rule, weight):
         assert estimator.preview([[1, 1, 0, 0]]).weights == pytest.approx([0.5])
 
 
-@pytest.mark.parametrize("changes", [{"shaping": "length=0.1"}, {"lora_rank": 2, "max_rollouts": 4}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{"shaping": "length=0.1", "replay_successes": 3}, {"lora_rank": 2, "max_rollouts": 4}], ids=str
+)
 def test_the_store_resumes_exactly(recipe, tmp_path, changes):
     recipe |= {"replay": True, "limit": 6, "rollouts": 2, "steps": 6, "lr": 1e-3} | changes
     whole = curverl.train(recipe, out=tmp_path / "whole")
@@ -94,7 +100,7 @@ def test_the_store_resumes_exactly(recipe, tmp_path, changes):
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.lists(st.integers(0, 99), min_size=1, max_size=6))))
 def test_the_store_holds_the_latest_successes_that_fit(tmp_path_factory, successes):
-    store, loaded, latest = ReplayStore(10), ReplayStore(10), dict(successes)
+    store, loaded, latest = ReplayStore(1, 10), ReplayStore(1, 10), dict(successes)
     for prompt, tokens in successes:
         store.keep(prompt, tokens, prompt / 3)
     store.save(folder := tmp_path_factory.getbasetemp())
@@ -104,6 +110,18 @@ def test_the_store_holds_the_latest_successes_that_fit(tmp_path_factory, success
     assert sum(len(latest[prompt]) for prompt in held) <= 10
     assert len(held) == len(store)
     assert not successes or successes[-1][0] in held
+
+
+def test_several_successes_take_turns_across_a_save(tmp_path):
+    store, wrong, replayed = ReplayStore(3), Graded(Rollout(0, 0, [9]), "", Verdict(0.0)), []
+    for token in 1, 2, 3, 4, 3:
+        store.keep(7, [token], 0.0)
+    for _ in range(4):
+        replayed += store.recall(7).rollout.tokens
+        store.remember([7], [Group(None, [wrong] * 2, [0.0] * 2).replaying(store.recall(7))])
+        store.save(tmp_path)
+        (store := ReplayStore(3)).load(tmp_path)
+    assert replayed == [3, 4, 2, 3]
 
 
 def test_a_run_too_short_for_replay_says_so(cli, recipe):
@@ -147,6 +165,7 @@ def test_an_evaluations_samples_seed_the_store_with_their_end_token(recipe, tmp_
         ({"replay_solutions": "problem"}, "the grader finds no other right"),
         ({"replay_solutions": "work"}, "its columns are problem, answer, worked"),
         ({"replay_solutions": "worked", "replay": False}, "add that flag"),
+        ({"replay_successes": 2, "replay": False}, "add that flag"),
         ({"max_rollouts": 4}, "give 8 or more"),
     ],
     ids=str,

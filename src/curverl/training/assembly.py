@@ -110,7 +110,8 @@ def assembled(
             lambda: prompt_features.stored_kernel(drawing, run, step, network, prompts, config.seed, model)
         )
         grouping, params = config.part(GroupSettings), SamplingParams.of(config)
-        mixture, store = [(sizes[own.name], own.weight) for own in tasks], ReplayStore() if config.replay else None
+        mixture = [(sizes[own.name], own.weight) for own in tasks]
+        store = ReplayStore(config.replay_successes) if config.replay else None
         if config.replay and not step:
             seeder = seeding.Seeder(task, prompts, network, params)
             store = world.on_main(lambda: seeder.seeded(config.part(ReplaySettings)))

@@ -1,7 +1,8 @@
-"""The replay store: each prompt's latest success, for when a later group has none."""
+"""The replay store: each prompt's latest successes, for when a later group has none."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +17,17 @@ FILE = "replay.safetensors"
 MOST_TOKENS = 50_000_000
 
 
-class ReplayStore:
-    """Prompts are known by their place in the training set. Past `most_tokens`, the oldest successes are dropped."""
+class Success(NamedTuple):
+    tokens: NDArray[np.int32]
+    shaping: float
 
-    def __init__(self, most_tokens: int = MOST_TOKENS) -> None:
-        self._most_tokens, self._tokens = most_tokens, 0
-        self._successes: dict[int, tuple[NDArray[np.int32], float]] = {}  # tokens and shaping, oldest first
+
+class ReplayStore:
+    """Prompts are known by their place in the training set. Past `most_tokens`, those solved longest ago go."""
+
+    def __init__(self, per_prompt: int = 1, most_tokens: int = MOST_TOKENS) -> None:
+        self._per_prompt, self._most_tokens, self._tokens = per_prompt, most_tokens, 0
+        self._successes: dict[int, list[Success]] = {}  # The last of a list is the next to be replayed.
 
     def __len__(self) -> int:
         return len(self._successes)
@@ -33,33 +39,36 @@ class ReplayStore:
         """It has no log-probabilities, since no engine drew it from this policy."""
         if prompt not in self._successes:
             return None
-        tokens, shaping = self._successes[prompt]
+        tokens, shaping = self._successes[prompt][-1]
         return Graded(Rollout(-1, -1, tokens.tolist()), "", Verdict(1.0, shaping_sum=shaping))
 
     def remember(self, prompts: Iterable[int], groups: Sequence[Group]) -> None:
-        for prompt, group in zip(prompts, groups, strict=True):
+        for prompt, group in zip(map(int, prompts), groups, strict=True):
             fresh = group.fresh
             if right := [member for member, reward in zip(fresh.members, fresh.rewards, strict=True) if reward == 1]:
-                self.keep(int(prompt), right[-1].rollout.tokens, right[-1].verdict.shaping_sum)
+                self.keep(prompt, right[-1].rollout.tokens, right[-1].verdict.shaping_sum)
+            elif group.displaced and (own := self._successes.get(prompt)):
+                own.insert(0, own.pop())
 
     def keep(self, prompt: int, tokens: Sequence[int] | NDArray[np.int32], shaping: float) -> None:
-        if prompt in self._successes:
-            self._drop(prompt)
-        self._successes[prompt] = np.array(tokens, np.int32), shaping
-        self._tokens += len(tokens)
+        others = [own for own in self._drop(prompt) if not np.array_equal(own.tokens, tokens)]
+        self._successes[prompt] = [*others, Success(np.array(tokens, np.int32), shaping)][-self._per_prompt :]
+        self._tokens += sum(len(own.tokens) for own in self._successes[prompt])
         while self._tokens > self._most_tokens:
             self._drop(next(iter(self._successes)))
 
-    def _drop(self, prompt: int) -> None:
-        self._tokens -= len(self._successes.pop(prompt)[0])
+    def _drop(self, prompt: int) -> list[Success]:
+        dropped = self._successes.pop(prompt, [])
+        self._tokens -= sum(len(own.tokens) for own in dropped)
+        return dropped
 
     def save(self, folder: Path) -> None:
-        tokens = [own for own, _ in self._successes.values()]
+        rows = [(prompt, success) for prompt, own in self._successes.items() for success in own]
         arrays = {
-            "prompts": np.array(list(self._successes), np.int64),
-            "lengths": np.array([len(own) for own in tokens], np.int64),
-            "shaping": np.array([shaping for _, shaping in self._successes.values()], np.float64),
-            "tokens": np.concatenate([np.empty(0, np.int32), *tokens]),
+            "prompts": np.array([prompt for prompt, _ in rows], np.int64),
+            "lengths": np.array([len(own.tokens) for _, own in rows], np.int64),
+            "shaping": np.array([own.shaping for _, own in rows], np.float64),
+            "tokens": np.concatenate([np.empty(0, np.int32), *(own.tokens for _, own in rows)]),
         }
         save_file(arrays, folder / FILE)
 

@@ -35,7 +35,7 @@ class Seeder:
 
     def seeded(self, settings: ReplaySettings) -> ReplayStore:
         """The model's own samples come before solutions, being nearer to what it can learn."""
-        store = ReplayStore()
+        store = ReplayStore(settings.replay_successes)
         if settings.replay_samples:
             self._add(
                 store, self._samples(Path(settings.replay_samples)), f"--replay-samples {settings.replay_samples}"

@@ -78,6 +78,8 @@ class CurriculumSettings(Settings):
 class ReplaySettings(Settings):
     replay: bool = False
     """When a group is all wrong, its prompt's latest success takes one place in it."""
+    replay_successes: int = Field(1, ge=1, le=64)
+    """With --replay, keep this many distinct successes of a prompt, which take turns."""
     replay_solutions: str | None = None
     """With --replay, start from the worked solutions in this column, where the grader finds them right."""
     replay_samples: Source | None = None
@@ -151,6 +153,8 @@ class TrainConfig(
             raise ValueError("--difficulty-column orders a curriculum; add --curriculum-steps")
         if (self.replay_solutions or self.replay_samples) and not self.replay:
             raise ValueError("--replay-solutions and --replay-samples fill the store of --replay; add that flag")
+        if self.replay_successes > 1 and not self.replay:
+            raise ValueError("--replay-successes sizes the store of --replay; add that flag")
         if self.max_rollouts and self.max_rollouts < self.rollouts:
             raise ValueError(f"--max-rollouts is below --rollouts; give {self.rollouts} or more")
         if self.holdout and self.eval.limit and not self.eval.data:
