@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import shlex
+import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -53,11 +54,11 @@ def has_products(dtype: torch.dtype) -> bool:
 
 
 def _argument(value: Tensor | tuple[int, ...] | float | None) -> object:
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
+    if value is None or isinstance(value, int):
+        return ctypes.c_int64(value or 0)
     if isinstance(value, tuple):
-        return (ctypes.c_int64 * len(value))(*value)
-    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
+        return struct.pack(f"{len(value)}q", *value)
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_void_p(value.data_ptr())
 
 
 def _compiler() -> list[str]:

@@ -1,5 +1,6 @@
 """The functions of `ops.fused` on a CPU, with their gradients."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -89,4 +90,15 @@ class _SwiGLU(torch.autograd.Function):
         return results
 
 
-KERNELS = Fused(_AddNorm.apply, _Rotate.apply, _SwiGLU.apply)
+def _callable(function: Any) -> Callable[..., Any]:
+    """In decoding, autograd's `apply` would take longer than the kernel."""
+
+    def run(*given: object) -> object:
+        if torch.is_grad_enabled():
+            return function.apply(*given)
+        return function.forward(torch.autograd.function.FunctionCtx(), *given)
+
+    return run
+
+
+KERNELS = Fused(*map(_callable, (_AddNorm, _Rotate, _SwiGLU)))
