@@ -10,7 +10,7 @@ from study.tables import write_tables
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rung", choices=["bandit", "bandit_sgd", "bandit_limits", "maze", "smol"])
+    parser.add_argument("rung", choices=["bandit", "bandit_limits", "maze", "smol"])
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, of one thread each")
     parser.add_argument(

@@ -52,9 +52,9 @@ def adam():
     return direction
 
 
-def run(folder, scratch, settings, split, optimiser=adam):
+def run(folder, scratch, settings, split):
     (contexts, labels), unseen, weights = world(split)
-    seed, direction, history = settings["seed"], optimiser(), []
+    seed, direction, history = settings["seed"], adam(), []
     estimator = Estimator(
         settings.get("rule", "curverl"), settings.get("window", 10), **settings.get("rule_options", {})
     )

@@ -89,5 +89,6 @@ _TRIALS = {
     name: {rule: RULES[rule] | _REPLAY | {"lr": 1e-3} | own for rule in ("CurveRL", "MaxRL")}
     for name, own in _ADDITIONS.items()
 }
+_TRIALS["a rate that falls from 0.002, without replay"] = {"MaxRL": RULES["MaxRL"] | _DECAY | {"lr": 2e-3}}
 _TRIALS["replay"]["curverl-plus"] = _TRIALS["replay"]["CurveRL"] | RULES["curverl-plus"]
 RUNG = Rung(_VARIANTS, (5e-4, 1e-3, 2e-3), range(100, 101), range(5), 1200, prepare, run, _TRIALS)

@@ -62,6 +62,11 @@ class Rung:
     run: Callable  # (folder, scratch folder, settings of `curverl train`, split) -> result
     trials: dict = field(default_factory=dict)  # row -> column -> settings with an `lr`, for the dev problems alone
 
+    @property
+    def searched(self):
+        """The other variants won a trial, and keep its learning rate."""
+        return [variant for variant, own in self.variants.items() if "lr" not in own]
+
     def settings(self, job):
         trials = {(row, column): own for row, columns in self.trials.items() for column, own in columns.items()}
         settings = {"steps": self.steps, **(self.variants | trials | {"start": {"steps": 0}})[job.variant]}
@@ -119,7 +124,7 @@ class Study:
         """(variant or trial, learning rate) -> mean pass@1 and pass@64 on the dev problems."""
         rung = self.rung
         tried = [((row, column), own["lr"]) for row, columns in rung.trials.items() for column, own in columns.items()]
-        tried += [(v, lr) for v in rung.variants for lr in rung.rates]
+        tried += [(v, lr) for v in rung.searched for lr in rung.rates]
         found = self.results([Job(v, lr, seed, "dev") for v, lr in tried for seed in rung.dev_seeds])
         return {
             (v, lr): tuple(
@@ -131,8 +136,8 @@ class Study:
 
     def chosen_rate(self, variant):
         """Of those within a point of the best pass@1, which is flat near its top, that with the best pass@64."""
-        if len(self.rung.rates) == 1:
-            return self.rung.rates[0]
+        if variant not in self.rung.searched or len(self.rung.rates) == 1:
+            return self.rung.variants[variant].get("lr", self.rung.rates[0])
         scores = {lr: self.search[variant, lr] for lr in self.rung.rates}
         best = max(first for first, _ in scores.values())
         return max((lr for lr in scores if scores[lr][0] >= best - 0.01), key=lambda lr: scores[lr][1])

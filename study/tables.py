@@ -102,7 +102,7 @@ def _trials_table(study):
 
 def _search_table(study):
     rung = study.rung
-    rows = [[v, *(_dev_cell(study, v, lr) for lr in rung.rates)] for v in rung.variants]
+    rows = [[v, *(_dev_cell(study, v, lr) for lr in rung.rates)] for v in rung.searched]
     if "p^-2" in rung.variants:
         _frontier(study)
     head = ["", *map("{:g}".format, rung.rates)]
