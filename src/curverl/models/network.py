@@ -12,8 +12,7 @@ from curverl.ops import private
 from curverl.ops.attention import Attention, Layer
 from curverl.ops.head import soft_cap
 from curverl.ops.linear import Products
-from curverl.ops.native import build
-from curverl.ops.native.products import NativeProducts
+from curverl.ops.native.products import fastest_products
 from curverl.ops.transfer import upload
 
 _ATTENTION_NAME = "curverl"
@@ -51,8 +50,7 @@ class Network:
         return self.is_fused and self.device.type == "cpu"
 
     def products(self) -> Products:
-        is_ours = self.is_native and build.has_products(self.dtype)
-        return (NativeProducts if is_ours else Products)(self.device, self.dtype)
+        return (fastest_products(self.dtype) if self.is_native else Products)(self.device, self.dtype)
 
     def computing_in(self, dtype: torch.dtype) -> "Network":
         return Network(self.policy, self.tokenizer, dtype, self.is_fused)

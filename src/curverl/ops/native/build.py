@@ -48,9 +48,9 @@ def call(name: str, dtype: torch.dtype, *arguments: Tensor | tuple[int, ...] | f
 
 
 @cache
-def has_products(dtype: torch.dtype) -> bool:
-    """Whether ours are the faster matrix products on this CPU."""
-    return bool(ctypes.CFUNCTYPE(ctypes.c_bool)(("has_products", _library(dtype)))())
+def ask(question: str, dtype: torch.dtype) -> bool:
+    """What one of the kernels' predicates says of this CPU."""
+    return bool(ctypes.CFUNCTYPE(ctypes.c_bool)((question, _library(dtype)))())
 
 
 def _argument(value: Tensor | tuple[int, ...] | float | None) -> object:

@@ -13,6 +13,14 @@ KERNEL bool has_products() {
 #endif
 }
 
+// The same for the backward pass, where MKL's are the faster on Intel's own CPUs.
+KERNEL bool has_backward_products() {
+#if defined(__x86_64__) && !IS_BF16
+    if (__builtin_cpu_is("intel")) return false;
+#endif
+    return has_products();
+}
+
 namespace {
 
 typedef float __attribute__((may_alias)) Word;

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from curverl.ops.linear import Products, gradient_of
-from curverl.ops.native.build import call
+from curverl.ops.native.build import ask, call
 
 _PANEL, _BAND, _DEEPEST = 64, 48, 1024  # as in products.cpp, at their largest
 _ROWS_AT_ONCE = 3072  # of a weight's gradient, so that what is packed for them stays in the cache
@@ -40,7 +40,7 @@ def _multiply(
     return out.to(dtype) if total_MN is None else out
 
 
-class NativeProducts(Products):
+class NativeForward(Products):
     def cast(self, weight: Tensor) -> Tensor:
         return weight if weight.dtype == torch.float32 else weight.to(self.dtype)
 
@@ -54,6 +54,12 @@ class NativeProducts(Products):
         call("pack_right", self.dtype, right := _described(weight, self.dtype), packed)
         return lambda x: self._by_rows(x, right, packed, bias)
 
+    def _by_rows(self, x: Tensor, right: tuple[int, ...], packed: Tensor | None, bias: Tensor | None) -> Tensor:
+        out = _multiply(x.flatten(0, -2).to(self.dtype).contiguous(), right, packed, bias, None)
+        return out if x.dim() == 2 else out.view(*x.shape[:-1], -1)
+
+
+class NativeProducts(NativeForward):
     def by_input(self, grad_TO: Tensor, weight_OI: Tensor) -> Tensor:
         return self.linear(grad_TO, weight_OI.T, None)
 
@@ -65,6 +71,8 @@ class NativeProducts(Products):
         for total, part in parts:
             _multiply(part, _described(x_TI.T, self.dtype), None, None, total)
 
-    def _by_rows(self, x: Tensor, right: tuple[int, ...], packed: Tensor | None, bias: Tensor | None) -> Tensor:
-        out = _multiply(x.flatten(0, -2).to(self.dtype).contiguous(), right, packed, bias, None)
-        return out if x.dim() == 2 else out.view(*x.shape[:-1], -1)
+
+def fastest_products(dtype: torch.dtype) -> type[Products]:
+    if ask("has_backward_products", dtype):
+        return NativeProducts
+    return NativeForward if ask("has_products", dtype) else Products
