@@ -3,12 +3,14 @@
 python -m benchmarks.tail COMPLETIONS.jsonl, with a list of 8 texts under "response" in each row
 
 Four of a problem's completions stand for its last group, and the other four for this one. The count is of passes
-through the model, which is the time on a card whose rows cost next to nothing. A narrow model makes them.
+through the model, which is the time on a card whose rows cost next to nothing. A narrow model makes them, at
+lengths divided by `--shrink`.
 """
 
 import argparse
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -49,9 +51,10 @@ def passes(network, lengths_PN, calls, expected_P, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("completions")
+    parser.add_argument("completions", type=Path)
     parser.add_argument("--rows", type=int, default=64, help="that fit the cache together")
     parser.add_argument("--orders", type=int, default=5, help="of the problems")
+    parser.add_argument("--shrink", type=int, default=8, help="divides every length, to save time")
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     all_PN = np.array(
@@ -61,7 +64,7 @@ def main():
     print(f"Lengths: median {np.median(all_PN):.0f}, 90% {np.quantile(all_PN, 0.9):.0f}, longest {all_PN.max()}")
     totals, random = Counter(), np.random.default_rng(0)
     for _ in range(options.orders):
-        before_PN, now_PN = np.split(random.permuted(all_PN, axis=1), 2, axis=1)
+        before_PN, now_PN = np.split(random.permuted(-(-all_PN // options.shrink), axis=1), 2, axis=1)
         order, unknown_P = random.permutation(len(all_PN)).tolist(), np.zeros(len(all_PN), int)
         for name, calls, expected_P in [
             ("a call for each of 4 benchmarks", [order[part::4] for part in range(4)], unknown_P),
