@@ -12,7 +12,7 @@ from curverl.rollouts.engine import Rollout
 from curverl.rollouts.graded import Graded
 from curverl.rollouts.groups import Group
 from curverl.training.replay import ReplayStore
-from tests.helpers import GRADERS, flags, metrics, read_lines, same_weights, untimed, write_lines
+from tests.helpers import GRADERS, ROOT, flags, metrics, read_lines, same_weights, untimed, write_lines
 from tests.support import plain
 from tests.support.assembling import trainer_for
 from tests.training.test_overlap import Skewed
@@ -173,3 +173,9 @@ def test_an_evaluations_samples_seed_the_store_with_their_end_token(recipe, tmp_
 def test_mistakes(seeded, changes, message):
     with pytest.raises(ValueError, match=message):
         curverl.train(seeded | changes)
+
+
+def test_the_shipped_recipe_replays_at_a_falling_rate(recipe):
+    rows = metrics(curverl.train(ROOT / "recipes/replay.toml", **recipe))
+    assert rows[-1]["replay_prompts"] > 0
+    assert [row["lr"] for row in rows] == pytest.approx([1e-2, 7.5e-3, 5e-3, 2.5e-3])
