@@ -74,6 +74,7 @@ _REPLAY, _DECAY = {"replay": True}, {"lr_decay": "linear"}
 _VARIANTS = {name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")} | {
     "MaxRL with replay": RULES["MaxRL"] | _REPLAY,
     "CurveRL with replay": RULES["CurveRL"] | _REPLAY,
+    "recipes/replay.toml": RULES["CurveRL"] | _REPLAY | _DECAY | {"lr": 2e-3},
     "the labels": {"labels": True},
 }
 _ADDITIONS = {
