@@ -62,9 +62,10 @@ def main():
     )
     fusion.choose(network := Network(tiny.model(), tiny.tokenizer(), torch.float32), "on", 0)
     print(f"Lengths: median {np.median(all_PN):.0f}, 90% {np.quantile(all_PN, 0.9):.0f}, longest {all_PN.max()}")
+    shrunk_PN = np.ceil(all_PN / options.shrink).astype(int)
     totals, random = Counter(), np.random.default_rng(0)
     for _ in range(options.orders):
-        before_PN, now_PN = np.split(random.permuted(-(-all_PN // options.shrink), axis=1), 2, axis=1)
+        before_PN, now_PN = np.split(random.permuted(shrunk_PN, axis=1), 2, axis=1)
         order, unknown_P = random.permutation(len(all_PN)).tolist(), np.zeros(len(all_PN), int)
         for name, calls, expected_P in [
             ("a call for each of 4 benchmarks", [order[part::4] for part in range(4)], unknown_P),

@@ -1,7 +1,9 @@
 """A two-layer transformer that has been taught the built-in mazes for a short while."""
 
+import tomllib
 from contextlib import nullcontext
 from itertools import count, islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -70,18 +72,19 @@ def run(folder, scratch, settings, split):
         return train_and_score(scratch, asking, settings | {"data": "maze", "prompts": _PROMPTS}, evaluation)
 
 
-_REPLAY, _DECAY = {"replay": True}, {"lr_decay": "linear"}
+_REPLAY, _DECAY = {"replay": True}, {"lr_decay": "linear", "lr": 2e-3}
+_RECIPE = Path(__file__).parents[1] / "recipes/replay.toml"
 _VARIANTS = {name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")} | {
     "MaxRL with replay": RULES["MaxRL"] | _REPLAY,
     "CurveRL with replay": RULES["CurveRL"] | _REPLAY,
-    "recipes/replay.toml": RULES["CurveRL"] | _REPLAY | _DECAY | {"lr": 2e-3},
+    "recipes/replay.toml": tomllib.loads(_RECIPE.read_text()) | {"lr": _DECAY["lr"]},
     "the labels": {"labels": True},
 }
 _ADDITIONS = {
     "replay": {},
-    "and a rate that falls from 0.002": _DECAY | {"lr": 2e-3},
-    "and that, in half the steps": _DECAY | {"lr": 2e-3, "share": 0.5},
-    "and that, with four successes a prompt": _DECAY | {"lr": 2e-3, "replay_successes": 4},
+    "and a rate that falls from 0.002": _DECAY,
+    "and that, in half the steps": _DECAY | {"share": 0.5},
+    "and that, with four successes a prompt": _DECAY | {"replay_successes": 4},
     "and a return to lost prompts": {"store": "returning"},
     "and up to 32 rollouts": {"max_rollouts": 32},
     "and a store seeded with the labels": {"replay_solutions": "answer"},
@@ -90,6 +93,6 @@ _TRIALS = {
     name: {rule: RULES[rule] | _REPLAY | {"lr": 1e-3} | own for rule in ("CurveRL", "MaxRL")}
     for name, own in _ADDITIONS.items()
 }
-_TRIALS["a rate that falls from 0.002, without replay"] = {"MaxRL": RULES["MaxRL"] | _DECAY | {"lr": 2e-3}}
+_TRIALS["a rate that falls from 0.002, without replay"] = {"MaxRL": RULES["MaxRL"] | _DECAY}
 _TRIALS["replay"]["curverl-plus"] = _TRIALS["replay"]["CurveRL"] | RULES["curverl-plus"]
 RUNG = Rung(_VARIANTS, (5e-4, 1e-3, 2e-3), range(100, 101), range(5), 1200, prepare, run, _TRIALS)
