@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from importlib.util import find_spec
@@ -23,6 +24,20 @@ if find_spec("hypothesis"):
 
 # verl has an environment of its own, in which `scripts/test` runs its tests.
 collect_ignore = [] if find_spec("verl") else ["integrations/verl"]
+
+
+def pytest_collection():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """Collection has imported torch and transformers, whose objects each garbage collection would walk again."""
+    gc.freeze()
+    gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton lists what is still alive at exit.
 
 
 class Result(NamedTuple):

@@ -1,5 +1,7 @@
 """Replay and more rollouts: the two ways to give an all-wrong group a success."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 
 import curverl
 from curverl.grading.grader import Verdict
+from curverl.learner.optimiser import Optimiser, Update
 from curverl.rollouts.engine import Rollout
 from curverl.rollouts.graded import Graded
 from curverl.rollouts.groups import Group
@@ -37,6 +40,39 @@ def test_a_replayed_success_counts_in_the_rate_and_has_no_importance_weight(reci
     distinct = [token for tokens in set(map(tuple, fresh)) for token in tokens]
     assert stats["logprob_gap"] == pytest.approx(np.mean([token % 3 != 1 for token in distinct]), abs=1e-4)
     assert stats["trained_tokens"] == len(distinct) + len(stored)
+
+
+def test_a_replay_batch_adds_the_likelihood_of_stored_successes(recipe, monkeypatch):
+    """Under MaxRL, a group's positive advantages sum to its number of failures."""
+    recipe |= {"replay": True, "rule": "maxrl", "rollouts": 4, "steps": 1}
+    stored, seen = {7: [5, 6, 7, 0], 8: [4, 0]}, []
+    monkeypatch.setattr(Optimiser, "step", lambda own, _: seen.append(plain.gradients(model)) or Update(0.0, 0.0))
+    for count in 0, 9:
+        with trainer_for(recipe | {"replay_batch": count, "out": recipe["out"] + str(count)}) as trainer:
+            for prompt, tokens in stored.items():
+                trainer.replay.keep(prompt, tokens, 0.0)
+            model, groups, prompts = trainer.learner.network.policy, trainer.collect(1), trainer.collector.prompts
+            trainer.collect = lambda _, same=groups: same
+            row = trainer.step(1)
+    failures = np.mean([4 - sum(group.rewards) for group in groups[1] if group.has_gradient])
+    tokens = sum(len(member.rollout.tokens) for group in groups[1] for member in group.members)
+    pairs = plain.padded_logprobs(model, [(prompts[prompt].tokens, own) for prompt, own in stored.items()])
+    (-failures * sum(logp.sum() for logp, _ in pairs)).backward()
+    expected = (seen[0] * tokens + plain.gradients(model)) / (tokens + 6)
+    assert (seen[1] - expected).norm() < 1e-4 * expected.norm() < 1e-3 * (seen[1] - seen[0]).norm()
+    assert (row["groups"], row["rollouts"]) == (4, 16)
+
+
+def test_a_replay_batch_has_distinct_prompts_and_reaches_every_success():
+    store, drawn = ReplayStore(2), set()
+    assert store.draw(3, np.random.default_rng(0)) == []
+    for prompt, token in product(range(4), range(2)):
+        store.keep(prompt, [token], 0.0)
+    for seed in range(20):
+        batch = dict(store.draw(3, np.random.default_rng(seed)))
+        assert len(batch) == 3
+        drawn |= {(prompt, *graded.rollout.tokens) for prompt, graded in batch.items()}
+    assert drawn == set(product(range(4), range(2)))
 
 
 def test_logged_rewards_are_of_fresh_rollouts(recipe):
@@ -86,7 +122,9 @@ def test_a_grown_group_keeps_the_bins_and_is_scaled(rule, weight):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"shaping": "length=0.1", "replay_successes": 3}, {"lora_rank": 2, "max_rollouts": 4}], ids=str
+    "changes",
+    [{"shaping": "length=0.1", "replay_successes": 3, "replay_batch": 2}, {"lora_rank": 2, "max_rollouts": 4}],
+    ids=str,
 )
 def test_the_store_resumes_exactly(recipe, tmp_path, changes):
     recipe |= {"replay": True, "limit": 6, "rollouts": 2, "steps": 6, "lr": 1e-3} | changes
@@ -166,6 +204,7 @@ def test_an_evaluations_samples_seed_the_store_with_their_end_token(recipe, tmp_
         ({"replay_solutions": "work"}, "its columns are problem, answer, worked"),
         ({"replay_solutions": "worked", "replay": False}, "add that flag"),
         ({"replay_successes": 2, "replay": False}, "add that flag"),
+        ({"replay_batch": 2, "replay": False}, "add that flag"),
         ({"max_rollouts": 4}, "give 8 or more"),
     ],
     ids=str,

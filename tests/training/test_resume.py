@@ -204,6 +204,7 @@ def test_two_processes_match_one_and_either_resumes_the_other(recipe, tmp_path, 
         "eval_data": "arithmetic-test",
         "eval_limit": 3,
         "replay": True,
+        "replay_batch": 2,
         "max_rollouts": 5,
     }
     run, whole = tmp_path / "run", curverl.train(recipe, out=tmp_path / "whole")

@@ -36,6 +36,7 @@ from curverl.training.memory import Memory
 from curverl.training.metrics import step_row, why_no_gradient
 from curverl.training.recorder import Recorder
 from curverl.training.replay import ReplayStore
+from curverl.training.self_imitation import SelfImitation
 from curverl.training.settings import (
     CheckpointSettings,
     CurriculumSettings,
@@ -115,8 +116,11 @@ def assembled(
         if config.replay and not step:
             seeder = seeding.Seeder(task, prompts, network, params)
             store = world.on_main(lambda: seeder.seeded(config.part(ReplaySettings)))
-            if not (store or config.refill or config.prompt_sampling or config.curriculum_steps):
+            if not (store or config.replay_batch or config.refill or config.prompt_sampling or config.curriculum_steps):
                 seeding.warn_if_unused(mixture, config.prompts, config.steps)
+        imitation = None
+        if store is not None and config.replay_batch:
+            imitation = SelfImitation(store, prompts, config.replay_batch, config.seed)
         run_id = world.on_main(lambda: resume.begin(config, run, step, task, fingerprints, len(prompts), device))
 
         optimiser = Optimiser(network.policy, config.part(OptimiserSettings), config.steps, world)
@@ -146,7 +150,8 @@ def assembled(
                 Signals(world),
                 sampling,
                 store,
-                overlaps=bool(config.rollout_server) and not kernel,
+                imitation,
+                overlaps=bool(config.rollout_server) and not (kernel or imitation),
             )
 
 

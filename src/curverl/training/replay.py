@@ -21,6 +21,10 @@ class Success(NamedTuple):
     tokens: NDArray[np.int32]
     shaping: float
 
+    def graded(self) -> Graded:
+        """It has no log-probabilities, since no engine drew it from this policy."""
+        return Graded(Rollout(-1, -1, self.tokens.tolist()), "", Verdict(1.0, shaping_sum=self.shaping))
+
 
 class ReplayStore:
     """Prompts are known by their place in the training set. Past `most_tokens`, those solved longest ago go."""
@@ -36,11 +40,12 @@ class ReplayStore:
         return prompt in self._successes
 
     def recall(self, prompt: int) -> Graded | None:
-        """It has no log-probabilities, since no engine drew it from this policy."""
-        if prompt not in self._successes:
-            return None
-        tokens, shaping = self._successes[prompt][-1]
-        return Graded(Rollout(-1, -1, tokens.tolist()), "", Verdict(1.0, shaping_sum=shaping))
+        return self._successes[prompt][-1].graded() if prompt in self._successes else None
+
+    def draw(self, count: int, random: np.random.Generator) -> list[tuple[int, Graded]]:
+        """Up to `count` distinct prompts, each with one of its successes."""
+        drawn = random.choice(list(self._successes), min(count, len(self)), replace=False).tolist()
+        return [(prompt, (own := self._successes[prompt])[random.integers(len(own))].graded()) for prompt in drawn]
 
     def remember(self, prompts: Iterable[int], groups: Sequence[Group]) -> None:
         for prompt, group in zip(map(int, prompts), groups, strict=True):

@@ -80,6 +80,8 @@ class ReplaySettings(Settings):
     """When a group is all wrong, its prompt's latest success takes one place in it."""
     replay_successes: int = Field(1, ge=1, le=64)
     """With --replay, keep this many distinct successes of a prompt, which take turns."""
+    replay_batch: int = Field(0, ge=0)
+    """With --replay, each step also learns from the stored successes of this many prompts, drawn at random."""
     replay_solutions: str | None = None
     """With --replay, start from the worked solutions in this column, where the grader finds them right."""
     replay_samples: Source | None = None
@@ -155,6 +157,8 @@ class TrainConfig(
             raise ValueError("--replay-solutions and --replay-samples fill the store of --replay; add that flag")
         if self.replay_successes > 1 and not self.replay:
             raise ValueError("--replay-successes sizes the store of --replay; add that flag")
+        if self.replay_batch and not self.replay:
+            raise ValueError("--replay-batch draws on the store of --replay; add that flag")
         if self.max_rollouts and self.max_rollouts < self.rollouts:
             raise ValueError(f"--max-rollouts is below --rollouts; give {self.rollouts} or more")
         if self.holdout and self.eval.limit and not self.eval.data:

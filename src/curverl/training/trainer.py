@@ -21,6 +21,7 @@ from curverl.training.curriculum import Curriculum
 from curverl.training.metrics import Stopwatch, replay_row
 from curverl.training.recorder import Recorder
 from curverl.training.replay import ReplayStore
+from curverl.training.self_imitation import SelfImitation
 from curverl.training.settings import StepSettings
 from curverl.training.signals import Signals
 from curverl.training.validation import Validation
@@ -41,6 +42,7 @@ class Trainer:
     signals: Signals
     sampling: Callable[[], AbstractContextManager[None]]  # gives the memory to the engine
     replay: ReplayStore | None = None
+    imitation: SelfImitation | None = None
     overlaps: bool = False  # The engine samples on by itself, so finished groups can be learnt from meanwhile.
 
     def train(self, on_step: Callable[[Row], object] | None = None) -> None:
@@ -82,7 +84,8 @@ class Trainer:
         weighed = self.estimator.advance(rewards_BN, mask=~np.isnan(rewards_BN), shaping=shaping_BN, shares=shares_B)
         weighed = self.curriculum.advance(drawn_B, weighed)
         with watch.phase("gradient"):
-            gradient = self.learner.backward(groups, weighed.advantages)
+            batch = groups, weighed.advantages
+            gradient = self.learner.backward(*(self.imitation.extend(step, *batch) if self.imitation else batch))
         with self.signals.held():
             with watch.phase("optimizer"):
                 update = self.optimiser.step(step)
