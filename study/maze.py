@@ -1,9 +1,7 @@
 """A two-layer transformer that has been taught the built-in mazes for a short while."""
 
-import tomllib
 from contextlib import nullcontext
 from itertools import count, islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +11,7 @@ from curverl import files
 from curverl.tasks.mazes import endless_mazes, mazes
 from study.language import train_and_score
 from study.lost import returning
-from study.protocol import RULES, Rung
+from study.protocol import RECIPE, RULES, Rung
 from tests.support import tiny
 
 _ALPHABET, _TEACHING_STEPS, _TAUGHT_TOGETHER, _PROMPTS = "#.SG\nUDLR", 300, 16, 32
@@ -72,19 +70,21 @@ def run(folder, scratch, settings, split):
         return train_and_score(scratch, asking, settings | {"data": "maze", "prompts": _PROMPTS}, evaluation)
 
 
-_REPLAY, _DECAY = {"replay": True}, {"lr_decay": "linear", "lr": 2e-3}
-_RECIPE = Path(__file__).parents[1] / "recipes/replay.toml"
+_REPLAY, _DECAY, _HALF = {"replay": True}, {"lr_decay": "linear", "lr": 2e-3}, {"share": 0.5}
 _VARIANTS = {name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")} | {
-    "MaxRL with replay": RULES["MaxRL"] | _REPLAY,
     "CurveRL with replay": RULES["CurveRL"] | _REPLAY,
-    "recipes/replay.toml": tomllib.loads(_RECIPE.read_text()) | {"lr": _DECAY["lr"]},
+    "CurveRL with replay, at a falling rate": RULES["CurveRL"] | _REPLAY | _DECAY,
+    "the recipe": RECIPE | _DECAY,
+    "the recipe, in half the steps": RECIPE | _DECAY | _HALF,
+    "the recipe under MaxRL, in half the steps": RECIPE | _DECAY | _HALF | RULES["MaxRL"],
     "the labels": {"labels": True},
 }
 _ADDITIONS = {
     "replay": {},
     "and a rate that falls from 0.002": _DECAY,
-    "and that, in half the steps": _DECAY | {"share": 0.5},
-    "and that, with four successes a prompt": _DECAY | {"replay_successes": 4},
+    "and that, in half the steps": _DECAY | _HALF,
+    "and that, with a replay batch": _DECAY | {"replay_batch": _PROMPTS},
+    "and that, with a replay batch and four successes": _DECAY | {"replay_batch": _PROMPTS, "replay_successes": 4},
     "and a return to lost prompts": {"store": "returning"},
     "and up to 32 rollouts": {"max_rollouts": 32},
     "and a store seeded with the labels": {"replay_solutions": "answer"},

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import tomllib
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ RULES = {
     "curriculum": {"rule": "grpo", "curriculum": 0.8},
     "curverl-plus": {"rule": "curverl-plus"},
 }
+RECIPE = tomllib.loads((Path(__file__).parents[1] / "recipes/replay.toml").read_text())
 OPTIONS = {
     "window 1": {"window": 1},
     "window 50": {"window": 50},

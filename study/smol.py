@@ -1,28 +1,32 @@
-"""SmolLM2-135M on 128 of the built-in sums, eight times over, from a start that was rewarded for format alone."""
+"""SmolLM2-135M on 96 of the built-in sums, five times over, from a start that was rewarded for format alone."""
 
 from pathlib import Path
 
 import curverl
-from curverl.workflows.demo import RECIPE
+from curverl.workflows import demo
 from study.language import train_and_score
-from study.protocol import Rung
+from study.protocol import RECIPE, RULES, Rung
 
-_ASKING = {key: RECIPE[key] for key in ("system_prompt", "response_prefix", "max_new_tokens")}
+_ASKING = {key: demo.RECIPE[key] for key in ("system_prompt", "response_prefix", "max_new_tokens")}
 _WELL_FORMED = f"{Path(__file__).with_name('graders.py')}:well_formed"
 
 
 def prepare(folder):
     """Five steps of the demo teach the format. More of them only narrow the model's answers."""
     if not (folder / "start/model").exists():
-        recipe = {key: value for key, value in RECIPE.items() if key != "eval"}
+        recipe = {key: value for key, value in demo.RECIPE.items() if key != "eval"}
         curverl.train(recipe, grader=_WELL_FORMED, steps=5, out=folder / "start")
 
 
 def run(folder, scratch, settings, split):
-    asking, training = _ASKING | {"model": folder / "start/model"}, {"data": "arithmetic", "limit": 128, "prompts": 16}
-    evaluation = {"data": f"arithmetic-{split}", "limit": 256, "temperature": 1, "top_p": 1}
+    asking, training = _ASKING | {"model": folder / "start/model"}, {"data": "arithmetic", "limit": 96}
+    evaluation = {"data": f"arithmetic-{split}", "limit": 128, "temperature": 1, "top_p": 1}
     return train_and_score(scratch, asking, settings | training, evaluation)
 
 
-_VARIANTS = {"MaxRL": {"rule": "maxrl"}, "CurveRL with replay": {"rule": "curverl", "replay": True}}
-RUNG = Rung(_VARIANTS, (2e-5,), range(0), range(3), 64, prepare, run)
+# No rate is searched: the two have the same mean rate.
+_VARIANTS = {
+    "MaxRL": RULES["MaxRL"] | {"prompts": 8},
+    "the recipe": RECIPE | {"prompts": 8, "replay_batch": 8, "lr": 2e-5},
+}
+RUNG = Rung(_VARIANTS, (1e-5,), range(0), range(3), 60, prepare, run)

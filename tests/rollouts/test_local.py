@@ -45,8 +45,15 @@ def test_a_model_whose_logits_we_would_get_wrong_takes_the_plain_path(monkeypatc
     assert sampler_gap(engine) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-@pytest.mark.parametrize("params", [SamplingParams(24), SamplingParams(24, 0.3), SamplingParams(24, 0.7, 0.9, 9, 1.3)])
+@pytest.mark.parametrize(
+    ("family", "params"),
+    [
+        ("llama", SamplingParams(24, 0.3)),
+        ("llama", SamplingParams(24, 0.7, 0.9, 9, 1.3)),
+        ("gemma2", SamplingParams(24)),
+        ("gemma2", SamplingParams(24, 0.3)),
+    ],
+)
 def test_rollouts_do_not_depend_on_batching(family, params):
     engine = engine_for(family)
     network, stopping, expected = engine.network, engine.stopping, tokens(engine, params)

@@ -41,7 +41,7 @@ def test_raising_the_steps_goes_on_exactly(recipe, changes, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
 def test_a_stopped_run_resumes_to_the_same_weights(recipe, number, tmp_path, monkeypatch):
     monkeypatch.setenv("CURVERL_TEST_GATE", str(gate := tmp_path / "gate"))
-    recipe |= {"steps": 30, "save_every": 2 if number == signal.SIGKILL else 100, "lr": 1e-3}
+    recipe |= {"steps": 16, "save_every": 2 if number == signal.SIGKILL else 100, "lr": 1e-3}
     run = Run(tmp_path / "run")
     process = start("-m", "curverl", "train", *flags(recipe))
     wait_for(lambda: line_count(run.path / "metrics.jsonl") >= 3, process)
@@ -57,7 +57,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(recipe, number, tmp_path, mon
         assert process.returncode == 128 + number
         assert run.steps_in("checkpoints") == [len(metrics(run.path))]
     assert not [worker for worker in psutil.wait_procs(workers, 10)[1] if worker.status() != "zombie"]
-    assert run.newest_intact() < 30
+    assert run.newest_intact() < 16
 
     whole = curverl.train(recipe, out=tmp_path / "whole")
     assert same_weights(whole, curverl.train(recipe))

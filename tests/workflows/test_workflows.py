@@ -2,10 +2,12 @@ import json
 
 import pytest
 
+import curverl.workflows.compare  # noqa: F401  It keeps its own report, if it is imported before `no_report` acts.
 from curverl.workflows import demo
 from tests.helpers import GRADERS, flags, metrics, shared
 
 
+@pytest.mark.usefixtures("no_report")
 def test_compare_pairs_seeds_resumes_and_gives_verdicts(recipe, cli, tmp_path):
     (tmp_path / "rules.py").write_text("def idle(p):\n    return 0\n")
     recipe |= {"steps": 12, "eval_data": "arithmetic-test", "eval_limit": 10, "rule_options": "k=2"}
