@@ -72,17 +72,17 @@ def run(folder, scratch, settings, split):
 
 _REPLAY, _DECAY, _HALF = {"replay": True}, {"lr_decay": "linear", "lr": 2e-3}, {"share": 0.5}
 _VARIANTS = {name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")} | {
+    "MaxRL with replay": RULES["MaxRL"] | _REPLAY,
     "CurveRL with replay": RULES["CurveRL"] | _REPLAY,
     "CurveRL with replay, at a falling rate": RULES["CurveRL"] | _REPLAY | _DECAY,
     "the recipe": RECIPE | _DECAY,
+    "the recipe under MaxRL": RECIPE | _DECAY | RULES["MaxRL"],
     "the recipe, in half the steps": RECIPE | _DECAY | _HALF,
-    "the recipe under MaxRL, in half the steps": RECIPE | _DECAY | _HALF | RULES["MaxRL"],
     "the labels": {"labels": True},
 }
 _ADDITIONS = {
     "replay": {},
     "and a rate that falls from 0.002": _DECAY,
-    "and that, in half the steps": _DECAY | _HALF,
     "and that, with a replay batch": _DECAY | {"replay_batch": _PROMPTS},
     "and that, with a replay batch and four successes": _DECAY | {"replay_batch": _PROMPTS, "replay_successes": 4},
     "and a return to lost prompts": {"store": "returning"},
@@ -93,6 +93,9 @@ _TRIALS = {
     name: {rule: RULES[rule] | _REPLAY | {"lr": 1e-3} | own for rule in ("CurveRL", "MaxRL")}
     for name, own in _ADDITIONS.items()
 }
-_TRIALS["a rate that falls from 0.002, without replay"] = {"MaxRL": RULES["MaxRL"] | _DECAY}
+_TRIALS["a rate that falls from 0.002, without replay"] = {
+    "MaxRL": RULES["MaxRL"] | _DECAY,
+    "the labels": {"labels": True} | _DECAY,
+}
 _TRIALS["replay"]["curverl-plus"] = _TRIALS["replay"]["CurveRL"] | RULES["curverl-plus"]
-RUNG = Rung(_VARIANTS, (5e-4, 1e-3, 2e-3), range(100, 101), range(5), 1200, prepare, run, _TRIALS)
+RUNG = Rung(_VARIANTS, (2.5e-4, 5e-4, 1e-3, 2e-3), range(100, 101), range(5), 1200, prepare, run, _TRIALS)
