@@ -1,4 +1,4 @@
-"""SmolLM2-135M on 96 of the built-in sums, five times over, from a start that was rewarded for format alone."""
+"""SmolLM2-135M on 240 of the built-in sums, eight times over, from a start that was rewarded for format alone."""
 
 from pathlib import Path
 
@@ -19,8 +19,8 @@ def prepare(folder):
 
 
 def run(folder, scratch, settings, split):
-    asking, training = _ASKING | {"model": folder / "start/model"}, {"data": "arithmetic", "limit": 96}
-    evaluation = {"data": f"arithmetic-{split}", "limit": 128, "temperature": 1, "top_p": 1}
+    asking, training = _ASKING | {"model": folder / "start/model"}, {"data": "arithmetic", "limit": 240}
+    evaluation = {"data": f"arithmetic-{split}", "limit": 256, "temperature": 1, "top_p": 1}
     return train_and_score(scratch, asking, settings | training, evaluation)
 
 
@@ -29,4 +29,4 @@ _VARIANTS = {
     "MaxRL": RULES["MaxRL"] | {"prompts": 8},
     "the recipe": RECIPE | {"prompts": 8, "replay_batch": 8, "lr": 2e-5},
 }
-RUNG = Rung(_VARIANTS, (1e-5,), range(0), range(3), 60, prepare, run)
+RUNG = Rung(_VARIANTS, (1e-5,), range(0), range(3), 240, prepare, run)
