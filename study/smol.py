@@ -1,4 +1,4 @@
-"""SmolLM2-135M on 240 of the built-in sums, eight times over, from a start that was rewarded for format alone."""
+"""SmolLM2-135M on 480 of the built-in sums, eight times over, from a start that was rewarded for format alone."""
 
 from pathlib import Path
 
@@ -19,14 +19,14 @@ def prepare(folder):
 
 
 def run(folder, scratch, settings, split):
-    asking, training = _ASKING | {"model": folder / "start/model"}, {"data": "arithmetic", "limit": 240}
+    asking, training = _ASKING | {"model": folder / "start/model"}, {"data": "arithmetic", "limit": 480}
     evaluation = {"data": f"arithmetic-{split}", "limit": 256, "temperature": 1, "top_p": 1}
     return train_and_score(scratch, asking, settings | training, evaluation)
 
 
-# No rate is searched: the two have the same mean rate.
+# No rate is searched. Both fall from the demo's.
 _VARIANTS = {
-    "MaxRL": RULES["MaxRL"] | {"prompts": 8},
-    "the recipe": RECIPE | {"prompts": 8, "replay_batch": 8, "lr": 2e-5},
+    "MaxRL": RULES["MaxRL"] | {"prompts": 8, "lr_decay": "linear"},
+    "the recipe": RECIPE | {"prompts": 8, "replay_batch": 8},
 }
-RUNG = Rung(_VARIANTS, (1e-5,), range(0), range(3), 240, prepare, run)
+RUNG = Rung(_VARIANTS, (2e-5,), range(0), range(4), 480, prepare, run)
