@@ -70,14 +70,16 @@ def run(folder, scratch, settings, split):
         return train_and_score(scratch, asking, settings | {"data": "maze", "prompts": _PROMPTS}, evaluation)
 
 
-_REPLAY, _DECAY, _HALF = {"replay": True}, {"lr_decay": "linear", "lr": 2e-3}, {"share": 0.5}
+_REPLAY, _DECAY, _HALF = {"replay": True}, {"lr_decay": "linear"}, {"share": 0.5}
+_RECIPE = RECIPE | {"lr": 1e-3}
 _VARIANTS = {name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")} | {
     "MaxRL with replay": RULES["MaxRL"] | _REPLAY,
     "CurveRL with replay": RULES["CurveRL"] | _REPLAY,
+    "MaxRL, at a falling rate": RULES["MaxRL"] | _DECAY,
     "CurveRL with replay, at a falling rate": RULES["CurveRL"] | _REPLAY | _DECAY,
-    "the recipe": RECIPE | _DECAY,
-    "the recipe under MaxRL": RECIPE | _DECAY | RULES["MaxRL"],
-    "the recipe, in half the steps": RECIPE | _DECAY | _HALF,
+    "the recipe": _RECIPE,
+    "the recipe under MaxRL": _RECIPE | RULES["MaxRL"],
+    "the recipe, in half the steps": _RECIPE | _HALF,
     "the labels": {"labels": True},
 }
 _ADDITIONS = {
@@ -94,8 +96,8 @@ _TRIALS = {
     for name, own in _ADDITIONS.items()
 }
 _TRIALS["a rate that falls from 0.002, without replay"] = {
-    "MaxRL": RULES["MaxRL"] | _DECAY,
-    "the labels": {"labels": True} | _DECAY,
+    "MaxRL": RULES["MaxRL"] | _DECAY | {"lr": 1e-3},
+    "the labels": {"labels": True, "lr": 1e-3} | _DECAY,
 }
 _TRIALS["replay"]["curverl-plus"] = _TRIALS["replay"]["CurveRL"] | RULES["curverl-plus"]
 RUNG = Rung(_VARIANTS, (2.5e-4, 5e-4, 1e-3, 2e-3), range(100, 101), range(5), 1200, prepare, run, _TRIALS)

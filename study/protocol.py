@@ -48,7 +48,7 @@ def plus(alpha, push):
 
 class Job(NamedTuple):
     variant: str | tuple  # a name, or a trial's row and column
-    lr: float
+    lr: float  # the mean: a rate that falls starts from twice this
     seed: int
     split: str  # "dev" or "test"
 
@@ -74,7 +74,7 @@ class Rung:
         settings = {"steps": self.steps, **(self.variants | trials | {"start": {"steps": 0}})[job.variant]}
         settings["steps"] = round(settings["steps"] * settings.pop("share", 1))
         settings["curriculum_steps"] = round(settings.pop("curriculum", 0) * self.steps)
-        return settings | {"lr": job.lr, "seed": job.seed}
+        return settings | {"lr": job.lr * (2 if "lr_decay" in settings else 1), "seed": job.seed}
 
 
 def result(problems, useful, entropy, norms):

@@ -29,4 +29,4 @@ _VARIANTS = {
     "MaxRL": RULES["MaxRL"] | {"prompts": 8, "lr_decay": "linear"},
     "the recipe": RECIPE | {"prompts": 8, "replay_batch": 8},
 }
-RUNG = Rung(_VARIANTS, (2e-5,), range(0), range(4), 480, prepare, run)
+RUNG = Rung(_VARIANTS, (1e-5,), range(0), range(4), 480, prepare, run)
