@@ -79,7 +79,7 @@ def _test_tables(study, rates):
     results = study.reported({"start": 0} | rates)
     rows = [[v, f"{rates.get(v, 0):g}", *_cells(results[v], None)] for v in results]
     text = "\nMeans on the test problems, each at its chosen rate:\n\n" + _markdown(_HEAD, rows)
-    for base in "MaxRL", "CurveRL":
+    for base in "MaxRL", "MaxRL, at a falling rate", "CurveRL":
         if base in results:
             rows = [[v, f"{rates[v]:g}", *_cells(results[v], results[base])] for v in rates if v != base]
             text += f"\nLess {base}, with 95% paired intervals:\n\n" + _markdown(_HEAD, rows)
