@@ -71,7 +71,8 @@ def run(folder, scratch, settings, split):
 
 
 _REPLAY, _DECAY, _HALF = {"replay": True}, {"lr_decay": "linear"}, {"share": 0.5}
-_RECIPE = RECIPE | {"lr": 1e-3}
+_TRIAL_RATE = {"lr": 1e-3}
+_RECIPE = RECIPE | _TRIAL_RATE
 _VARIANTS = {name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")} | {
     "MaxRL with replay": RULES["MaxRL"] | _REPLAY,
     "CurveRL with replay": RULES["CurveRL"] | _REPLAY,
@@ -92,12 +93,12 @@ _ADDITIONS = {
     "and a store seeded with the labels": {"replay_solutions": "answer"},
 }
 _TRIALS = {
-    name: {rule: RULES[rule] | _REPLAY | {"lr": 1e-3} | own for rule in ("CurveRL", "MaxRL")}
+    name: {rule: RULES[rule] | _REPLAY | _TRIAL_RATE | own for rule in ("CurveRL", "MaxRL")}
     for name, own in _ADDITIONS.items()
 }
 _TRIALS["a rate that falls from 0.002, without replay"] = {
-    "MaxRL": RULES["MaxRL"] | _DECAY | {"lr": 1e-3},
-    "the labels": {"labels": True, "lr": 1e-3} | _DECAY,
+    "MaxRL": _VARIANTS["MaxRL, at a falling rate"] | _TRIAL_RATE,
+    "the labels": _VARIANTS["the labels"] | _DECAY | _TRIAL_RATE,
 }
 _TRIALS["replay"]["curverl-plus"] = _TRIALS["replay"]["CurveRL"] | RULES["curverl-plus"]
 RUNG = Rung(_VARIANTS, (2.5e-4, 5e-4, 1e-3, 2e-3), range(100, 101), range(5), 1200, prepare, run, _TRIALS)
