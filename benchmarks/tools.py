@@ -129,13 +129,13 @@ def time_trl_step(options):
     chats = chats_of(options)
     result = {}
 
-    def parse_response(_, ids, prefix, **__):
-        """The warm-up step has one turn."""
+    def parse_response(_, ids, **__):
+        """The warm-up step has one turn. In the timed step, TRL parses a turn of every episode before the next turn."""
         message = {"role": "assistant", "content": tokenizer.decode(ids)}
         if trainer.state.global_step == 0:
             return message
         result["tokens"] += len(ids)
-        if tokenizer.decode(prefix).count("the handbook says") + 1 < options.turns:
+        if result["calls"] < (options.turns - 1) * len(chats) * ROLLOUTS:
             result["calls"] += 1
             function = {"name": "look_up", "arguments": arguments_of(options)}
             message["tool_calls"] = [{"type": "function", "function": function}]
@@ -201,8 +201,8 @@ def compare_sides(options, precision):
             line += f"; sampling {row['sample_seconds']:.1f} s, gradient {row['gradient_seconds']:.1f} s"
         print(line, flush=True)
     if len(rows) == 2:
-        # An episode of TRL's side loses a turn if the model repeats the tool's words, by which its turns are counted.
-        assert 0.95 <= rows["trl"]["tokens"] / rows["ours"]["tokens"] <= 1, "the two sides did different work"
+        for count in "tokens", "calls":
+            assert rows["trl"][count] == rows["ours"][count], f"the two sides had different numbers of {count}"
         print(f"against TRL: {rows['trl']['seconds'] / rows['ours']['seconds']:.2f}x")
 
 

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from curverl.ops import private
 from curverl.ops.native import recording
 from curverl.ops.native.recording import Recorder
 from curverl.rollouts.engine import GroupRequest, SamplingParams
@@ -81,3 +82,10 @@ def test_a_pass_that_would_hold_much_memory_is_not_recorded(repeats, monkeypatch
     monkeypatch.setattr(recording, "_MOST_BYTES", 100)
     assert results_of(lambda x: x.repeat(100).sum()) == [100 * (step + 5) for step in range(9)]
     assert not repeats
+
+
+def test_a_torch_without_dispatch_modes_runs_each_pass_anew(repeats, monkeypatch, caplog):
+    monkeypatch.setattr(private, "DISPATCH_MODE", "torch.utils._moved_elsewhere:TorchDispatchMode")
+    assert results_of(lambda x: x.sum()) == [step + 5 for step in range(9)]
+    assert not repeats
+    assert "so a plain path is taken" in caplog.text

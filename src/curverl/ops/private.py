@@ -1,8 +1,8 @@
 """The private parts of torch and transformers that we use. Any upgrade may drop one, so each is looked up on use."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -18,9 +18,13 @@ ONEDNN_HAS_BF16 = "torch:ops.mkldnn._is_mkldnn_bf16_supported"
 COMPILER_SETTINGS = "torch._dynamo:config.patch"
 INDUCTOR_OPTIONS = "torch._inductor:list_options"
 MARK_DYNAMIC = "torch._dynamo:mark_dynamic"
+DISPATCH_MODE = "torch.utils._python_dispatch:TorchDispatchMode"
 END_POOL_ALLOCATION = "torch._C:_cuda_endAllocateToPool"
 DECODER_LAYER = "transformers.modeling_layers:GradientCheckpointingLayer"
 STORED_NAMES = "transformers.core_model_loading:revert_weight_conversion"
+
+OperationHandler = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]  # takes an operation and its arguments
+Interceptor = Callable[[OperationHandler], AbstractContextManager[object]]
 
 
 def find(name: str) -> Callable[..., Any] | None:
@@ -36,6 +40,25 @@ def find(name: str) -> Callable[..., Any] | None:
 @cache
 def _say_missing(name: str) -> None:
     log.warning("This version has no %s, so a plain path is taken in its place", name.replace(":", "."))
+
+
+def operation_interceptor() -> Interceptor | None:
+    """A class of context managers, inside which a handler runs every operation of torch. None if torch has none."""
+    base = find(DISPATCH_MODE)
+    return _interceptor_class(base) if base else None
+
+
+@cache
+def _interceptor_class(base: Any) -> Interceptor:
+    class Mode(base):  # type: ignore[misc]
+        def __init__(self, handler: OperationHandler) -> None:
+            super().__init__()
+            self._handler = handler
+
+        def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self._handler(operation, args, kwargs or {})
+
+    return Mode
 
 
 @contextmanager

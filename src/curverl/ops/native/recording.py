@@ -4,15 +4,15 @@ With few rows, the Python between the kernels takes about as long as the kernels
 pass's kernel calls and torch operations. It holds on to every tensor of that pass, so all addresses stay valid.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from curverl.ops import private
 from curverl.ops.native.build import listening
 
 _CALLS_BEFORE_RECORDING = 3  # Recording costs about as much as this many repeats save.
@@ -29,6 +29,7 @@ class Recorder:
     """
 
     def __init__(self) -> None:
+        self._interceptor = private.operation_interceptor()
         self._reads_values: bool | None = None  # None until one call has been watched
         self._most_rows = 1 << 30
         self._shapes: list[torch.Size] = []
@@ -43,6 +44,8 @@ class Recorder:
 
     def run(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """`function` must depend on nothing that changes between calls, other than the values in tensors."""
+        if self._interceptor is None:
+            return function(*inputs)
         if (shapes := [tensor.shape for tensor in inputs]) != self._shapes:
             self.close()
             self._shapes = shapes
@@ -57,7 +60,7 @@ class Recorder:
                 output = function(*inputs)
             self._reads_values = watch.has_seen_read
             return output
-        recording = _Recording(function, inputs)
+        recording = _Recording(function, inputs, self._interceptor)
         self._reads_values = recording.has_dynamic_shape
         if recording.is_too_large:
             self._most_rows = rows // 2
@@ -81,17 +84,18 @@ class _HostReadWatch(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-class _Recording(TorchDispatchMode):
+class _Recording:
     """One call of a function, as steps that can be repeated on new values of its inputs."""
 
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+    def __init__(
+        self, function: Callable[..., Tensor], inputs: Sequence[Tensor], interceptor: private.Interceptor
+    ) -> None:
         self.has_dynamic_shape = False  # whether the shape of some tensor depends on values
         self._inputs = [tensor.clone() for tensor in inputs]
         self._steps: list[Callable[[], object]] = []
         self._held: list[object] = []
         self._bytes = 0
-        with self, listening(self._keep):
+        with interceptor(self._record), listening(self._keep):
             self.output = function(*self._inputs)
 
     @property
@@ -106,8 +110,8 @@ class _Recording(TorchDispatchMode):
                 raise MemoryError
         return self.output
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        again = partial(operation, *args, **kwargs or {})
+    def _record(self, operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        again = partial(operation, *args, **kwargs)
         result = again()
         self.has_dynamic_shape |= torch.Tag.dynamic_output_shape in operation.tags
         if operation._schema.is_mutable:
