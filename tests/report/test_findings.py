@@ -145,6 +145,35 @@ def test_a_collapse_on_one_answer_loses_entropy_pass_at_k_and_problems(healthy, 
     assert sum(len(own.shown["lost"]) for own in movements(runs * 5)) == 20
 
 
+@pytest.mark.parametrize(
+    ("solutions", "warm_lr", "lr", "name", "span", "flag"),
+    [
+        ("1", 0.1, 1e-6, "narrowing-warm-start", "From step 0 to step 6,", "--warm-start-lr"),
+        ("12345678", 0.01, 0.1, "narrowing", "From step 6 to step 14,", "--lr"),
+    ],
+)
+def test_a_fall_of_pass_at_k_is_laid_to_the_part_that_caused_it(
+    healthy, tmp_path, solutions, warm_lr, lr, name, span, flag
+):
+    taught = [{"problem": f"r{n}?", "answer": "1", "worked": solutions[n % len(solutions)]} for n in range(8)]
+    unseen = [{"problem": f"e{n}?", "answer": gold} for n, gold in enumerate("1112345678" * 4)]
+    run = curverl.train(
+        healthy,
+        data=write_lines(tmp_path / "train.jsonl", taught),
+        grader="exact",
+        lr=lr,
+        steps=14,
+        warm_start="worked",
+        warm_start_steps=6,
+        warm_start_lr=warm_lr,
+        eval={"data": write_lines(tmp_path / "test.jsonl", unseen), "samples": 32, "temperature": 1, "top_p": 1},
+    )
+    (fall,) = [finding for finding in found_in(run).values() if finding.name.startswith("narrowing")]
+    assert fall.name == name
+    assert fall.evidence.startswith(span)
+    assert f"Lower {flag} " in fall.advice
+
+
 @pytest.mark.parametrize(("weight", "helps"), [(1, False), (-1, False), (1, True)])
 def test_shaping_is_found_only_where_correctness_stays_behind(healthy, weight, helps):
     def verdict(own):

@@ -4,17 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
-from scipy.special import bdtr
 
 from curverl.grading.settings import Term
-from curverl.report import episode_findings
+from curverl.report import episode_findings, score_findings
 from curverl.report.finding import Finding
 from curverl.report.outcome import result
 from curverl.report.paired import change, paired
 from curverl.report.sources import WAYS_FROM_ZERO, Trained
-from curverl.report.steps import ENDED, SIGNIFICANCE, StepRange, share_interval
-from curverl.report.tables import MainScores, percent, spoken
-from curverl.stats.intervals import Figure
+from curverl.report.steps import ENDED, StepRange, share_interval
 
 NO_TROUBLE = "The checks for common faults found none."
 
@@ -51,7 +48,8 @@ def findings(run: Trained) -> list[Finding]:
         _weight_0,
         _shaping_alone,
         _entropy_collapse,
-        _narrowing,
+        score_findings.narrowing_warm_start,
+        score_findings.narrowing,
     )
     return [finding for check in checks for finding in check(run, steps)]
 
@@ -291,30 +289,3 @@ def _entropy_collapse(run: Trained, steps: StepRange) -> Iterator[Finding]:
             evidence=f"It was {before:.2f} nats a token in {start}, and {now:.2f} in {late}.",
             advice="The model has all but stopped exploring. Lower --lr, or add --entropy-bonus or --kl.",
         )
-
-
-def _narrowing(run: Trained, steps: StepRange) -> Iterator[Finding]:
-    """The model does worse at its best of k tries than it did at the start."""
-    pairs = paired(run)
-    if not pairs:
-        return
-    scores = MainScores.of([run.first_evaluation, run.last_evaluation])
-    if scores.k == 1:
-        return
-    single = change(pairs, scores.single)
-    best_of_k = change(pairs, scores.best_of_k)
-    moves = np.concatenate([benchmark.differences(scores.best_of_k) for benchmark in pairs])
-    # The sign test is stricter than the interval, and keeps false findings rare.
-    if best_of_k["high"] < 0 and bdtr((moves > 0).sum(), (moves != 0).sum(), 0.5) < SIGNIFICANCE:
-        while_rising = f" while {spoken(scores.single)} rose" if single["low"] > 0 else ""
-        yield Finding(
-            name="narrowing",
-            claim=f"{scores.best_of_k} fell{while_rising}",
-            evidence=f"From step {min(run.evaluations)} to step {max(run.evaluations)}, {scores.best_of_k} changed by "
-            f"{_points(best_of_k)} and {spoken(scores.single)} by {_points(single)}, on {len(moves):,} problems.",
-            advice="The model is giving up problems that it could sometimes solve. Lower --lr or --steps, or add --kl.",
-        )
-
-
-def _points(difference: Figure) -> str:
-    return f"{100 * difference['value']:+.1f} points ({percent(difference['low'])} to {percent(difference['high'])})"

@@ -1,14 +1,12 @@
 """What a run achieved, in sentences. The findings open with these."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 
 from curverl.errors import excerpt
-from curverl.evaluation.pairing import UnlikeProblems, pair
 from curverl.jsonl import Row
-from curverl.report.paired import Paired, by_benchmark, change, paired
+from curverl.report.paired import Paired, change, paired, paired_between
 from curverl.report.sources import Trained
 from curverl.report.steps import StepRange
 from curverl.report.tables import MainScores, percent, spoken
@@ -61,13 +59,9 @@ def _evaluated(run: Trained) -> Iterator[str]:
 
 
 def _shares_of_the_gain(run: Trained, main: MainScores) -> Iterator[str]:
-    steps = [min(run.evaluations), run.warm_start_steps, max(run.evaluations)]
-    sides = [scored.side for step in steps if (scored := run.evaluations.get(step)) and scored.side]
-    if len(set(steps)) < 3 or len(sides) < 3:
-        return
-    try:
-        warm_start, rest = (by_benchmark(pair(two)) for two in pairwise(sides))
-    except UnlikeProblems:
+    warm_start = paired_between(run, min(run.evaluations), run.warm_start_steps)
+    rest = paired_between(run, run.warm_start_steps, max(run.evaluations))
+    if not (warm_start and rest):
         return
     for part, pairs in (f"In the warm start, up to step {run.warm_start_steps}", warm_start), ("In RL after it", rest):
         yield f"{part}, {', and '.join(_movement(pairs, score) for score in main.names)}."

@@ -9,7 +9,7 @@ import numpy as np
 
 from curverl import jsonl
 from curverl.advantages.rewards import Floats
-from curverl.evaluation.pairing import Pairing
+from curverl.evaluation.pairing import Pairing, UnlikeProblems, pair
 from curverl.jsonl import Row
 from curverl.report.sources import Scored, Trained
 from curverl.stats.intervals import Figure, paired_mean
@@ -38,6 +38,17 @@ def by_benchmark(pairing: Pairing) -> list[Paired]:
 def paired(run: Trained) -> list[Paired]:
     """The run's first and last evaluations, benchmark by benchmark. It is empty unless they could be paired."""
     return by_benchmark(run.pairing) if run.pairing else []
+
+
+def paired_between(run: Trained, first_step: int, last_step: int) -> list[Paired]:
+    """The run's evaluations at two steps. It is empty unless both were made, in this order, and can be paired."""
+    sides = [scored.side for step in (first_step, last_step) if (scored := run.evaluations.get(step)) and scored.side]
+    if first_step >= last_step or len(sides) < 2:
+        return []
+    try:
+        return by_benchmark(pair(sides))
+    except UnlikeProblems:
+        return []
 
 
 def change(pairs: Sequence[Paired], score: str) -> Figure:
