@@ -21,12 +21,12 @@ RUNG = replace(
         "GRPO": _by("GRPO", "mean"),
         "MaxRL by the mean": _by("MaxRL", "mean"),
         "MaxRL by levels": _by("MaxRL", "levels"),
-        "MaxRL, right or wrong": RULES["MaxRL"],
         "CurveRL by the mean": _by("CurveRL", "mean"),
         "CurveRL by levels": _by("CurveRL", "levels"),
-        "CurveRL, right or wrong": RULES["CurveRL"],
+        "CurveRL, right or wrong": RULES["CurveRL"] | {"lr": 2.5e-4},  # the rate that the `maze` rung chose
     },
+    rates=(2.5e-4, 5e-4, 1e-3),
     run=run,
     trials={},
-    baselines=("GRPO", "MaxRL by the mean", "MaxRL, right or wrong", "CurveRL by the mean", "CurveRL, right or wrong"),
+    baselines=("GRPO", "MaxRL by the mean", "CurveRL by the mean", "CurveRL, right or wrong"),
 )

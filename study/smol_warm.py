@@ -40,13 +40,19 @@ def run(folder, scratch, settings, split):
 
 
 RUNG = Rung(
-    variants={name: RULES[name] for name in ("GRPO", "MaxRL", "CurveRL")}
-    | {"the recipe": RECIPE | {"replay_batch": _PROMPTS}},
+    variants={
+        "GRPO": RULES["GRPO"],
+        "MaxRL": RULES["MaxRL"],
+        # The search gives MaxRL a higher rate than the others, which alone can cost pass@64.
+        "MaxRL at the lower rate": RULES["MaxRL"] | {"lr": 1e-5},
+        "CurveRL": RULES["CurveRL"],
+        "the recipe": RECIPE | {"replay_batch": _PROMPTS},
+    },
     rates=(1e-5, 2e-5),
     dev_seeds=range(100, 101),
     test_seeds=range(3),
     steps=80,
     prepare=prepare,
     run=run,
-    baselines=("GRPO", "MaxRL"),
+    baselines=("GRPO", "MaxRL", "MaxRL at the lower rate"),
 )
