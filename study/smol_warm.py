@@ -50,7 +50,7 @@ RUNG = Rung(
     },
     rates=(1e-5, 2e-5),
     dev_seeds=range(100, 101),
-    test_seeds=range(3),
+    test_seeds=range(5),
     steps=80,
     prepare=prepare,
     run=run,
