@@ -23,6 +23,8 @@ RUNG = replace(
         "MaxRL by levels": _by("MaxRL", "levels"),
         "CurveRL by the mean": _by("CurveRL", "mean"),
         "CurveRL by levels": _by("CurveRL", "levels"),
+        # GRPO and the right-or-wrong reward train at this rate, so this variant differs from them in the method alone.
+        "CurveRL by levels, at the lowest rate": _by("CurveRL", "levels") | {"lr": 2.5e-4},
         "CurveRL, right or wrong": RULES["CurveRL"] | {"lr": 2.5e-4},  # the rate that the `maze` rung chose
     },
     rates=(2.5e-4, 5e-4, 1e-3),
