@@ -5,6 +5,8 @@ from dataclasses import replace
 from study import maze
 from study.protocol import RULES
 
+_LOWEST_RATE = 2.5e-4  # GRPO chooses it here, and CurveRL chose it in the rung `maze`.
+
 
 def run(folder, scratch, settings, split):
     """Every variant is evaluated with partial credit. That adds the mean reward, and leaves pass@k as it is."""
@@ -23,11 +25,11 @@ RUNG = replace(
         "MaxRL by levels": _by("MaxRL", "levels"),
         "CurveRL by the mean": _by("CurveRL", "mean"),
         "CurveRL by levels": _by("CurveRL", "levels"),
-        # GRPO and the right-or-wrong reward train at this rate, so this variant differs from them in the method alone.
-        "CurveRL by levels, at the lowest rate": _by("CurveRL", "levels") | {"lr": 2.5e-4},
-        "CurveRL, right or wrong": RULES["CurveRL"] | {"lr": 2.5e-4},  # the rate that the `maze` rung chose
+        # This variant differs from GRPO and from the right-or-wrong reward in the method alone, and not in the rate.
+        "CurveRL by levels, at the lowest rate": _by("CurveRL", "levels") | {"lr": _LOWEST_RATE},
+        "CurveRL, right or wrong": RULES["CurveRL"] | {"lr": _LOWEST_RATE},
     },
-    rates=(2.5e-4, 5e-4, 1e-3),
+    rates=(_LOWEST_RATE, 5e-4, 1e-3),
     run=run,
     trials={},
     baselines=("GRPO", "MaxRL by the mean", "CurveRL by the mean", "CurveRL, right or wrong"),

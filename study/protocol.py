@@ -80,7 +80,7 @@ class Rung:
 
     @property
     def searched(self):
-        """The variants whose learning rate is searched. The others won a trial, and keep its rate."""
+        """The variants whose learning rate is searched. The others name their rate in their settings."""
         return [variant for variant, settings in self.variants.items() if "lr" not in settings]
 
     def settings(self, job):
