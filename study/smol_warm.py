@@ -54,5 +54,5 @@ RUNG = Rung(
     steps=80,
     prepare=prepare,
     run=run,
-    baselines=("GRPO", "MaxRL", "MaxRL at the lower rate"),
+    baselines=("GRPO", "MaxRL", "MaxRL at the lower rate", "CurveRL"),
 )
